@@ -1,0 +1,47 @@
+"""Watch host RAM per process in a training notebook, and learn why the kernel died.
+
+The recorder and every probed worker import this package, so it loads the rest only on demand.
+"""
+
+from __future__ import annotations
+
+from .errors import NbguardError, NbguardWarning, Rescued
+
+TYPE_CHECKING = False  # importing typing for this would slow the start of every probed interpreter
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from .notebook.block import guard
+    from .report.model import Report
+
+__version__ = "0.1.0"
+__all__ = ["NbguardError", "NbguardWarning", "Rescued", "guard", "load"]
+
+
+def load(run: str | PathLike[str] | None = None) -> Report:
+    """Return the report of a run, given its id, name, folder or trace file. The default is the latest run."""
+    from .report.saved import open_report
+
+    return open_report(run)
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from .notebook import magics
+
+    magics.load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from .notebook import magics
+
+    magics.unload(shell)
+
+
+def __getattr__(name: str) -> object:
+    if name == "guard":
+        from .notebook.block import guard
+
+        return guard
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

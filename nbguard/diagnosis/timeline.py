@@ -1,0 +1,272 @@
+"""A trace's records, gathered by process. The live view adds to one as the run goes; a report builds one whole."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..trace import records as r
+
+MAX_POINTS = 1600  # beyond this, old points are thinned, so that a frame costs the same in the twelfth hour
+RECENT_POINTS = 600
+_LAUNCHER = re.compile(
+    r"torch\.distributed\.(run|launch)|deepspeed\.launcher|accelerate\.commands"
+    r"|(^|/)(torchrun|deepspeed|accelerate|srun|mpirun|mpiexec)( |$)"
+)
+_HELPER = re.compile(r"resource_tracker|multiprocessing\.forkserver|compile_worker|^\S*\b(ba|da|z)?sh( |$)")
+
+
+class Usage(NamedTuple):
+    held_bytes: int  # with shared pages divided among the processes that map them
+    private_bytes: int
+    anon_bytes: int  # resident, shared pages counted in full
+    reserved_bytes: int  # virtual: a large allocation shows here at once, before it is touched
+
+
+class Point(NamedTuple):
+    t: float
+    used_bytes: int
+    shm_bytes: int
+    row: Sequence[int]
+
+    def usage(self) -> dict[int, Usage]:
+        columns = zip(*(self.row[column::5] for column in range(5)), strict=False)
+        return {pid: Usage(a << 10, b << 10, c << 10, d << 10) for pid, a, b, c, d in columns}
+
+
+@dataclass(eq=False)
+class Process:
+    pid: int
+    born_s: float
+    birth: r.Birth | None = None
+    command: str = ""
+    parent: Process | None = None
+    is_root: bool = False
+    is_kernel: bool = False
+    has_workers: bool = False
+    ended_s: float | None = None
+    code: int | None = None  # negative for a signal
+    peak_bytes: int = 0
+    probed: bool = False
+    identity: r.Identity = field(default_factory=r.Identity)
+    settings: dict[str, r.Scalar] = field(default_factory=dict)
+    holders: list[r.Holder] = field(default_factory=list)
+    phases: list[r.Phase] = field(default_factory=list)
+    steps: list[r.Step] = field(default_factory=list)
+    compiles: list[r.Compiles] = field(default_factory=list)
+    growth: list[r.Growth] = field(default_factory=list)
+    stacks: list[r.Stack] = field(default_factory=list)
+    errors: list[r.Error] = field(default_factory=list)
+    signalled: list[r.Signal] = field(default_factory=list)  # by the run's own Python code
+
+    @property
+    def rank(self) -> int | None:
+        return self.identity.rank
+
+    @property
+    def role(self) -> str:
+        if self.is_kernel:
+            return "kernel"
+        if self.identity.role in ("worker", "loader"):
+            return self.identity.role
+        if self.rank is not None:
+            return "worker"
+        if self.identity.role == "other" or _HELPER.search(self.command):
+            return "other"
+        if self.has_workers or _LAUNCHER.search(self.command):
+            return "launcher"
+        return "worker" if self.probed or self.is_root or "python" in self.command.partition(" ")[0] else "other"
+
+    @property
+    def label(self) -> str:
+        role = self.role
+        if role == "kernel":
+            return role
+        if role == "loader":
+            return f"loader of {self.parent.label}" if self.parent and self.parent.role != "loader" else role
+        if role == "other":
+            return f"{os.path.basename(self.command.partition(' ')[0])[:24] or 'process'} {self.pid}"
+        return f"{role} {self.pid}" if self.rank is None else f"rank {self.rank}"
+
+    def alive_at(self, t: float) -> bool:
+        return self.born_s <= t and (self.ended_s is None or t <= self.ended_s)
+
+
+class Timeline:
+    """In a `%guard on` session, `start_s` and everything that is judged belong to the latest cell."""
+
+    def __init__(self, header: r.Header) -> None:
+        self.header = header
+        self.limit: r.Limit | None = None
+        self.points: list[Point] = []
+        self.first: Point | None = None  # the memory that the cell started with
+        self.peak: Point | None = None
+        self.processes: list[Process] = []
+        self.by_pid: dict[int, Process] = {}  # the latest holder of each PID
+        self.sources: dict[str, r.Source] = {}
+        self.cell: r.Cell | None = None
+        self.earlier_cells: list[r.CellUse] = []
+        self.statements: list[r.Statement] = []
+        self.outputs: list[r.Output] = []
+        self.ooms: list[r.Oom] = []
+        self.rescues: list[r.Rescue] = []
+        self.system: r.System | None = None
+        self.devices: dict[str, list[r.Device]] = {}
+        self.end: r.End | None = None
+        self.start_s = 0.0
+        self.now_s = 0.0
+        self.damaged_lines = 0
+        self.abandoned = False  # no end record, and its owner no longer runs
+        self.rebooted = False  # abandoned, and read on another boot or in another container
+
+    @property
+    def root(self) -> Process | None:
+        return next((process for process in self.processes if process.is_root), None)
+
+    @property
+    def limit_bytes(self) -> int | None:
+        return self.limit.bytes if self.limit and self.limit.bytes > 0 else None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return self.peak.used_bytes if self.peak else None
+
+    def add(self, record: r.Record) -> None:
+        self.now_s = max(self.now_s, record.t)
+        match record:
+            case r.Sample():
+                self._add_sample(record)
+            case r.ProcessRecord():
+                self._add_to_process(record)
+            case r.Limit():
+                self.limit = record
+            case r.Source():
+                self.sources[record.file] = record
+            case r.Cell():
+                self._begin_cell(record)
+            case r.Statement():
+                self.statements.append(record)
+            case r.Output():
+                self.outputs.append(record)
+            case r.Oom():
+                self.ooms.append(record)
+            case r.Rescue():
+                self.rescues.append(record)
+            case r.System():
+                self.system = record
+            case r.Device():
+                readings = self.devices.setdefault(record.name, [])
+                readings.append(record)
+                if len(readings) > RECENT_POINTS:
+                    pairs = zip(readings[:-1:2], readings[1::2], strict=True)
+                    readings[:-1] = [max(pair, key=lambda reading: reading.used_bytes) for pair in pairs]
+            case r.End():
+                self._end(record)
+            case r.Thinned():
+                for process in self.by_pid.values():
+                    process.peak_bytes = max(process.peak_bytes, record.peaks.get(str(process.pid), 0))
+
+    def _end(self, end: r.End) -> None:
+        # A session that is closed between cells keeps the outcome of its last cell.
+        if self.end is None or end.how == "died":
+            self.end = end
+
+    def _add_sample(self, sample: r.Sample) -> None:
+        if self.points and sample.t < self.points[-1].t:
+            return
+        row = sample.p if sample.p is not None else self.points[-1].row if self.points else ()
+        point = Point(sample.t, max(0, sample.used), sample.shm, row)
+        if sample.p is not None:
+            for pid, held_kib in zip(row[::5], row[1::5], strict=False):
+                process = self.by_pid.get(pid) or self._process(pid, sample.t)
+                if held_kib << 10 > process.peak_bytes:
+                    process.peak_bytes = held_kib << 10
+        self.points.append(point)
+        self.first = self.first or point
+        if self.peak is None or point.used_bytes > self.peak.used_bytes:
+            self.peak = point
+        if len(self.points) > MAX_POINTS:
+            self._thin_points()
+
+    def _thin_points(self) -> None:
+        """Keep the lowest and highest point of each stretch of time, and all the recent ones."""
+        old, start_s = self.points[:-RECENT_POINTS], self.points[0].t
+        width_s = (old[-1].t - start_s) / 250 or 1
+        buckets: dict[int, list[Point]] = {}
+        for point in old:
+            buckets.setdefault(int((point.t - start_s) / width_s), []).append(point)
+        kept = {p.t: p for b in buckets.values() for pick in (min, max) for p in [pick(b, key=lambda p: p.used_bytes)]}
+        self.points[:-RECENT_POINTS] = sorted({**kept, start_s: old[0]}.values(), key=lambda point: point.t)
+
+    def _process(self, pid: int, t: float) -> Process:
+        first = pid == self.header.root and pid not in self.by_pid
+        process = self.by_pid[pid] = Process(pid, t, is_root=first, is_kernel=first and self.header.mode != "command")
+        self.processes.append(process)
+        return process
+
+    def _add_to_process(self, record: r.ProcessRecord) -> None:
+        process = self.by_pid.get(record.pid) or self._process(record.pid, record.t)
+        match record:
+            case r.Birth():
+                if process.birth and process.ended_s is not None:
+                    process = self._process(record.pid, record.t)
+                parent = self.by_pid.get(record.ppid)
+                process.birth, process.command = record, record.command
+                process.parent = parent if parent is not process else None
+            case r.Exec():
+                process.command = record.command
+                if process.birth:
+                    process.birth.inherited_bytes = 0
+            case r.Death():
+                process.ended_s = record.t
+            case r.Exit():
+                process.code = record.code
+                if process.ended_s is None:
+                    process.ended_s = record.t
+            case r.Identity():
+                self._identify(process, record)
+            case r.Settings():
+                process.settings.update(record.values)
+            case r.Holders():
+                process.holders = record.holders
+            case r.Signal():
+                (self.by_pid.get(record.target) or self._process(record.target, record.t)).signalled.append(record)
+            case r.Phase():
+                process.phases.append(record)
+            case r.Step():
+                process.steps.append(record)
+            case r.Compiles():
+                process.compiles.append(record)
+            case r.Growth():
+                process.growth.append(record)
+            case r.Stack():
+                process.stacks.append(record)
+            case r.Error():
+                process.errors.append(record)
+
+    def _identify(self, process: Process, record: r.Identity) -> None:
+        process.probed = True
+        for name in ("role", "rank", "local_ranks", "start_method"):
+            if getattr(record, name) is not None:
+                setattr(process.identity, name, getattr(record, name))
+        if process.parent and process.role == "worker" and (record.role or record.rank is not None):
+            process.parent.has_workers = True
+
+    def _begin_cell(self, cell: r.Cell) -> None:
+        if cell.earlier is not None:
+            self.earlier_cells = cell.earlier
+        previous, self.cell, self.end = self.cell, cell, None
+        if previous is None:
+            return
+        self.start_s = cell.t
+        self.first = self.peak = self.points[-1] if self.points else None
+        self.statements, self.outputs, self.ooms, self.rescues = [], [], [], []
+        self.processes = [process for process in self.processes if process.ended_s is None]
+        self.by_pid = {process.pid: process for process in self.processes}
+        for process in self.processes:
+            process.growth, process.stacks, process.errors, process.steps, process.phases = [], [], [], [], []
+            if process.birth:
+                process.birth.before = True

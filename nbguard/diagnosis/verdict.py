@@ -1,0 +1,102 @@
+"""What diagnosis concludes. Reports show it; nothing here knows how."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..trace.records import Frame
+
+
+@dataclass
+class Failure:
+    host: str | None = None
+    pid: int | None = None
+    role: str | None = None
+    rank: int | None = None
+    signal: str | None = None
+    t: float | None = None
+
+
+@dataclass
+class Where:
+    file: str
+    line: int  # as the editor numbers it
+    source: str
+    label: str  # "cell 12" or "train.py"
+
+
+@dataclass
+class Share:
+    """One part of the peak."""
+
+    label: str
+    bytes: int
+
+
+@dataclass
+class ShownStack:
+    title: str
+    frames: list[Frame]  # innermost first
+
+
+@dataclass
+class Finding:
+    """A pattern of memory use, with the measurements that advice builds on."""
+
+    pattern: str
+    why: str  # one sentence with the user's numbers
+    bytes: int  # how much of the peak it explains
+    pids: list[int] = field(default_factory=list)  # the processes that show it, largest first
+    where: Where | None = None
+    each_bytes: int | None = None  # one copy, one allocation, or a leak's growth per pass of its loop
+    complete: bool = False  # whether each_bytes is the full size, not just what had loaded by the death
+    rate_bytes_per_s: float | None = None
+    evidence: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Advice:
+    id: str
+    text: str
+    code: str
+    cost: str = ""
+    predicted_peak_bytes: int | None = None
+    replaces: str | None = None  # the user's lines that `code` stands in for; None if it runs before them
+    place: str = ""  # "Replace cell 3, lines 4-7 with"
+
+
+@dataclass
+class Forecast:
+    text: str  # "out of RAM in about 3 min, near step 4,100 of 10,000"
+    warn: bool  # False while it is only worth a quiet mention
+    seconds_left: float | None = None
+    step: int | None = None
+
+
+@dataclass
+class Verdict:
+    outcome: str
+    cause: str | None = None
+    confidence: str = "unknown"
+    pattern: str | None = None
+    headline: str = ""  # "Rank 2 was killed: the machine ran out of host RAM"
+    summary: str = ""  # "15.9 of 16.0 GiB in use 48 s into the cell. ..."
+    why: str = ""
+    first_failure: Failure | None = None
+    where: Where | None = None
+    evidence: list[str] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)
+    stacks: list[ShownStack] = field(default_factory=list)
+    message: str = ""  # the exception or the native stderr that belongs to the failure
+    advice: list[Advice] = field(default_factory=list)
+    will_not_help: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what cannot be known, and what to try next
+    forecast: Forecast | None = None
+    near_limit: bool = False  # the peak passed 85% of the limit
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether there is more to say than Python's own traceback does."""
+        warned = self.forecast is not None and self.forecast.warn
+        in_worker = self.first_failure is not None and self.first_failure.role != "kernel"
+        return self.near_limit or warned or (self.cause is not None and (self.cause != "exception" or in_worker))

@@ -1,0 +1,98 @@
+"""Samples GPU and TPU memory from outside the training processes.
+
+It is a process of its own, started only where there is such a device: the vendors' libraries are large, and can hang.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..trace.spool import Spool
+from .procfs import read
+
+INTERVAL_S = 1.0
+TIMEOUT_S = 5.0
+_TPU_CHIPS = {b"0x0027", b"0x005e", b"0x0062", b"0x0063", b"0x006f", b"0x0076"}  # Google also makes NICs and disks
+Reading = list[dict[str, Any]]
+
+
+def present(root: str = "/") -> list[str]:
+    kinds = ["nvidia"] if any(os.path.exists(f"{root}dev/{name}") for name in ("nvidiactl", "dxg")) else []
+    with suppress(OSError):
+        for device in os.scandir(f"{root}sys/bus/pci/devices"):
+            if read(f"{device.path}/vendor").strip() == b"0x1ae0" and read(f"{device.path}/device").strip() in _TPU_CHIPS:
+                return [*kinds, "tpu"]
+    return kinds
+
+
+def nvidia() -> Callable[[], Reading]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+    def sample() -> Reading:
+        readings = []
+        for index, handle in enumerate(handles):
+            memory, pids = pynvml.nvmlDeviceGetMemoryInfo(handle), {}
+            with suppress(pynvml.NVMLError):
+                users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+                pids = {str(user.pid): user.usedGpuMemory for user in users if user.usedGpuMemory}
+            readings.append({"name": f"GPU {index}", "used_bytes": memory.used, "total_bytes": memory.total, "pids": pids})
+        return readings
+
+    return sample
+
+
+def tpu(chip_type: object = None, address: str = "localhost:8431") -> Callable[[], Reading]:
+    from tpu_info import device, metrics
+
+    chip_type = chip_type or device.get_local_chips()[0]
+    return lambda: [
+        {"name": f"TPU {chip.device_id}", "used_bytes": chip.memory_usage, "total_bytes": chip.total_memory}
+        for chip in metrics.get_chip_usage(chip_type, address)
+    ]
+
+
+class Poller:
+    """Calls a sampler that has no timeout of its own. While one call hangs, no other is made."""
+
+    def __init__(self, sample: Callable[[], Reading], timeout_s: float = TIMEOUT_S) -> None:
+        self._sample, self._timeout_s = sample, timeout_s
+        self._call: threading.Thread | None = None
+
+    def poll(self) -> Reading:
+        readings: Reading = []
+
+        def call() -> None:
+            with suppress(Exception):  # libtpu answers only while a workload runs
+                readings.extend(self._sample())
+
+        if not (self._call and self._call.is_alive()):
+            self._call = threading.Thread(target=call, daemon=True)
+            self._call.start()
+            self._call.join(self._timeout_s)
+        return list(readings)
+
+
+def main(token: str, kinds: list[str]) -> None:
+    spool, recorder = Spool.from_token(token), os.getppid()
+    pollers = []
+    for kind in kinds:
+        with suppress(Exception):  # the extra is not installed, or the driver does not answer
+            pollers.append(Poller(nvidia() if kind == "nvidia" else tpu()))
+    while pollers and os.getppid() == recorder:
+        for poller in pollers:
+            for reading in poller.poll():
+                spool.write("device", **reading)
+        time.sleep(INTERVAL_S)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])

@@ -1,0 +1,70 @@
+"""Keeps each process's share of shared pages up to date.
+
+Measuring it costs about 25 ms per GiB per process and stalls the process's own mmap calls, so it is done only when
+the cheap figures cannot be trusted: after births and deaths, and when the total moves while no process's size does,
+as under copy-on-write.
+"""
+
+from __future__ import annotations
+
+import time
+
+from ..units import MIB
+from .background import Background
+from .procfs import PAGE_BYTES, Shares
+from .tree import Member, Tree
+
+DRIFT = 0.02
+CALM_CPU_SHARE, URGENT_CPU_SHARE = 0.01, 0.25
+SETTLE_S = 0.15  # workers are forked in a burst: measure once, after the last
+
+
+class Sharing:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._background = Background(burst_s=0.6)
+        self._changes = tree.changes if len(tree.members) == 1 else -1
+        self._changed_s: float | None = None
+        self._outside_bytes: int | None = None
+        self._faults: dict[int, tuple[int, int]] = {}
+        self._measured: list[tuple[Member, Shares]] | None = None
+
+    def apply(self) -> None:
+        """Take over a finished round all at once: half of one would count shared pages wrongly."""
+        measured, self._measured = self._measured, None
+        if measured is not None:
+            for member, shares in measured:
+                member.shares = shares
+
+    def consider(self, machine_bytes: int, held_bytes: int, pressure: float) -> None:
+        now_s = time.monotonic()
+        outside_bytes = machine_bytes - held_bytes
+        if self._outside_bytes is None:
+            self._outside_bytes = outside_bytes
+        if self._changes != self._tree.changes and self._changed_s is None:
+            self._changed_s = now_s
+        changed = self._changed_s is not None and now_s - self._changed_s >= SETTLE_S
+        drifted = abs(outside_bytes - self._outside_bytes) > max(8 * MIB, held_bytes * DRIFT)
+        share = URGENT_CPU_SHARE if pressure > 0.6 else CALM_CPU_SHARE
+        if not (changed or drifted) or not self._background.available(share):
+            return
+        self._changes, self._changed_s, self._outside_bytes = self._tree.changes, None, outside_bytes
+        members = list(self._tree.members.values())
+        self._background.start(lambda: self._measure(members, changed))
+
+    def _measure(self, members: list[Member], changed: bool) -> None:
+        processes = self._tree.processes
+        faults = {m.pid: (status.faults, m.memory.anon_bytes) for m in members if (status := processes.status(m.pid))}
+        if not changed and not self._touched_shared_pages(faults):
+            return  # the drift is somebody else's memory
+        self._faults = faults
+        measured = [(member, shares) for member in members if (shares := processes.shares(member.pid))]
+        if len(measured) == len(members) or all(member.pid in self._tree.members for member in members):
+            self._measured = measured
+
+    def _touched_shared_pages(self, faults: dict[int, tuple[int, int]]) -> bool:
+        unexplained_bytes = 0
+        for pid, (count, anon_bytes) in faults.items():
+            earlier_count, earlier_bytes = self._faults.get(pid, (0, 0))
+            unexplained_bytes += max(0, (count - earlier_count) * PAGE_BYTES - (anon_bytes - earlier_bytes))
+        return unexplained_bytes > 4 * MIB or not any(count for count, _ in faults.values())

@@ -1,0 +1,58 @@
+"""The slow-moving figures around a run: disk space, descriptors, and what other processes hold."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from .background import Background
+from .procfs import read
+from .tree import Emit, Tree
+
+
+def shm_bytes() -> tuple[int, int] | None:
+    """Bytes in use and in all."""
+    try:
+        status = os.statvfs("/dev/shm")
+    except OSError:
+        return None
+    return (status.f_blocks - status.f_bfree) * status.f_frsize, status.f_blocks * status.f_frsize
+
+
+class Surroundings:
+    def __init__(self, tree: Tree, emit: Emit, working_folder: str, same_cgroup_only: bool) -> None:
+        self._tree, self._emit, self._folder = tree, emit, working_folder
+        self._cgroup = read(f"/proc/{tree.root}/cgroup") if same_cgroup_only else None
+        self._background = Background(burst_s=0.1)
+        self._due_s = 0.0
+        self._outside_bytes = 0
+
+    def consider(self, outside_bytes: int, limit_bytes: int) -> None:
+        now_s = time.monotonic()
+        grew = outside_bytes - self._outside_bytes > limit_bytes / 20
+        if (now_s >= self._due_s or grew) and self._background.available(0.02 if grew else 0.001):
+            self._due_s, self._outside_bytes = now_s + 5, outside_bytes
+            members, strangers = list(self._tree.members), self._tree.strangers - self._tree.own
+            self._background.start(lambda: self._measure(members, strangers))
+
+    def _measure(self, members: list[int], strangers: set[int]) -> None:
+        processes = self._tree.processes
+        files = max(filter(None, map(processes.open_files, members)), key=lambda f: f[0] / (f[1] or 1), default=None)
+        neighbours = [
+            {"pid": pid, "name": name, "bytes": size_bytes}
+            for pid in strangers
+            for name, size_bytes in [processes.glance(pid)]
+            if size_bytes and self._cgroup in (None, read(f"/proc/{pid}/cgroup"))
+        ]
+        free_bytes = None
+        with suppress(OSError):
+            disk = os.statvfs(self._folder)
+            free_bytes = disk.f_bavail * disk.f_frsize
+        self._emit(
+            "system",
+            disk_free_bytes=free_bytes,
+            open_files=files and files[0],
+            open_files_limit=files and files[1],
+            neighbours=sorted(neighbours, key=lambda neighbour: neighbour["bytes"], reverse=True)[:5],  # type: ignore[arg-type,return-value]
+        )

@@ -1,0 +1,131 @@
+"""Finds saved runs, tells their state from the two ends of each trace, and prunes old ones."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import NbguardError
+from . import folders, machine
+from .reader import TraceReader, parse
+from .records import End, Header
+
+KEEP_RUNS = 100
+KEEP_BYTES = 500 << 20
+KEEP_JOBS_S = 7 * 24 * 3600
+# A recorder writes ten times a second; this leaves room for NFS attribute caching and clock skew.
+SILENT_S = 120
+
+
+@dataclass
+class SavedRun:
+    trace: Path
+    header: Header
+    end: End | None
+    modified: float
+    size_bytes: int
+
+    @classmethod
+    def open(cls, trace: Path) -> SavedRun:
+        reader = TraceReader(trace)
+        reader.close()
+        status = trace.stat()
+        with trace.open("rb") as file:
+            file.seek(max(0, status.st_size - 4096))
+            ends = [line for line in file.readlines() if line.startswith(b'{"k":"end"')]
+        end = None
+        with suppress(ValueError, IndexError):
+            end = parse(ends[-1])
+        final = end if isinstance(end, End) and end.final else None
+        return cls(trace, reader.header, final, status.st_mtime, status.st_size)
+
+    @property
+    def folder(self) -> Path:
+        return self.trace.parent
+
+    @property
+    def running(self) -> bool:
+        header = self.header
+        if self.end or not header.owner:
+            return False
+        if header.boot == machine.boot_id() and (header.boot or header.host == machine.host_name()):
+            return machine.start_time(header.owner) == header.owner_start
+        return header.host != machine.host_name() and time.time() - self.modified < SILENT_S
+
+    @property
+    def died(self) -> bool:
+        return self.end.how == "died" if self.end else not self.running
+
+    @property
+    def unseen_death(self) -> bool:
+        return self.died and not (self.folder / folders.SEEN).exists()
+
+    @property
+    def recency(self) -> float:
+        """A quiet `%guard on` must not hide the guarded cells that ran inside it."""
+        troubled = self.died or (self.folder / folders.REPORT_TEXT).exists()
+        return self.modified if troubled and self.header.mode == "session" else self.header.since
+
+    def mark_seen(self) -> None:
+        if folders.is_run_id(self.folder.name):
+            with suppress(OSError):
+                folders.save(self.folder, folders.SEEN, "")
+
+    def remove_scratch(self) -> None:
+        """Clear up after a recorder that was killed with its kernel."""
+        scratch = Path(self.header.scratch)
+        if scratch == Path(tempfile.gettempdir(), folders.SCRATCH_PREFIX + self.folder.name) and not self.running:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def saved_runs(parent: Path | None = None) -> list[SavedRun]:
+    """Every readable run, oldest first."""
+    runs = []
+    for trace in (parent or Path(folders.runs_folder())).glob(f"*/{folders.TRACE}"):
+        with suppress(NbguardError, OSError):
+            runs.append(SavedRun.open(trace))
+    return sorted(runs, key=lambda run: (run.recency, run.header.started))
+
+
+def find(wanted: str | os.PathLike[str] | None) -> SavedRun:
+    """The run with this path, id, name, job or end of an id. Of several with one name, the latest."""
+    if wanted is None:
+        if runs := saved_runs():
+            return runs[-1]
+        raise NbguardError(f"no runs in {folders.runs_folder()}. Guard a cell with %%guard, or set NBGUARD_DIR")
+    text = os.fspath(wanted)
+    for trace in (Path(text, folders.TRACE), Path(folders.runs_folder(), text, folders.TRACE)):
+        if os.path.exists(trace):
+            return SavedRun.open(trace)
+    runs = saved_runs()
+    if named := [run for run in runs if text in (run.header.name, run.header.job)]:
+        return named[-1]
+    if os.path.exists(text) and not os.path.isdir(text):
+        return SavedRun.open(Path(text))
+    if os.path.isdir(text) and (inside := saved_runs(Path(text))):
+        return inside[-1]
+    partial = [run for run in runs if run.folder.name.startswith(text) or run.folder.name.endswith(text)]
+    if len(partial) == 1:
+        return partial[0]
+    problem = f"{len(partial)} runs match" if partial else "no run matches"
+    raise NbguardError(f"{problem} {text!r} in {folders.runs_folder()}. `nbguard list` shows them")
+
+
+def prune(parent: Path) -> None:
+    """Delete the oldest runs beyond the budget: only files that nbguard wrote, and never an unseen death."""
+    total_bytes = 0
+    for count, run in enumerate(reversed(saved_runs(parent)), start=1):
+        total_bytes += run.size_bytes
+        ours = folders.is_run_id(run.folder.name) and run.header.id == run.folder.name and not run.folder.is_symlink()
+        recent_job = run.header.job and time.time() - run.modified < KEEP_JOBS_S
+        over = count > KEEP_RUNS or total_bytes > KEEP_BYTES
+        if over and ours and not (recent_job or run.running or run.unseen_death):
+            with suppress(OSError):
+                for name in folders.OWN_FILES:
+                    (run.folder / name).unlink(missing_ok=True)
+                run.folder.rmdir()

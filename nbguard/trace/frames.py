@@ -1,0 +1,90 @@
+"""What a stack frame means: whose code it is, and which phase of training it belongs to."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+
+IMPORTING, DATA, MODEL, OPTIMIZER = "importing", "loading data", "loading the model", "optimizer set-up"
+TRAINING, EVALUATION, CHECKPOINT = "training", "evaluation", "checkpoint"
+
+_OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_LIBRARY = re.compile(r"/(?:site|dist)-packages/|/lib(?:64)?/python\d[\d.]*t?/|/bin/[^/.]+$")
+
+# Path fragment, function names and phase; the first row that any frame matches wins.
+# A fragment of None stands for the user's own code, where only the function's name can tell.
+_MARKS: tuple[tuple[str | None, str, str], ...] = (
+    ("<frozen importlib", "_find_and_load", IMPORTING),
+    ("/transformers/", "_save_checkpoint|save_model|save_pretrained", CHECKPOINT),
+    ("/torch/serialization", "save", CHECKPOINT),
+    ("/torch/distributed/checkpoint/", r"save|get_\w*state_dict", CHECKPOINT),
+    ("/torch/distributed/fsdp/", r"_\w+_state_dict_hook|optim_state_dict", CHECKPOINT),
+    ("/torch_xla/", "save", CHECKPOINT),
+    ("/safetensors/", "save|save_file|save_model", CHECKPOINT),
+    ("/accelerate/", "save_state|get_state_dict|save_fsdp_model", CHECKPOINT),
+    ("/deepspeed/", "save_checkpoint|save_16bit_model", CHECKPOINT),
+    ("/joblib/", "dump", CHECKPOINT),
+    ("/transformers/", "evaluate|predict|evaluation_loop", EVALUATION),
+    ("/transformers/", "create_optimizer", OPTIMIZER),
+    ("/deepspeed/", "initialize", OPTIMIZER),
+    ("/torch/optim/", "__init__|_init_group", OPTIMIZER),
+    ("/transformers/trainer", "_inner_training_loop|training_step", TRAINING),
+    ("/torch/autograd/", "backward", TRAINING),
+    ("/torch/optim/", "step", TRAINING),
+    ("/deepspeed/", "backward|step", TRAINING),
+    ("/transformers/modeling_utils", "from_pretrained", MODEL),
+    ("/transformers/models/auto/auto_factory", "from_pretrained|from_config", MODEL),
+    ("/torch/serialization", "load", MODEL),
+    ("/safetensors/", "load|load_file", MODEL),
+    ("/torch/nn/modules/", "__init__|reset_parameters|load_state_dict|_apply", MODEL),
+    ("/datasets/", r"load_\w+|map|filter|from_\w+|to_\w+", DATA),
+    ("/pandas/io/", r"read_\w+", DATA),
+    ("/pyarrow/", r"read_\w+", DATA),
+    ("/numpy/lib/", "load|loadtxt|genfromtxt", DATA),
+    ("/PIL/", "open|load", DATA),
+    ("/json/", "loads?", DATA),
+    ("/transformers/tokenization", r"__call__|\w*encode_plus", DATA),
+    (None, r"save\w*|\w*checkpoint", CHECKPOINT),
+    (None, r"eval|evaluate\w*|validat\w+|predict\w*", EVALUATION),
+    (None, r"(load|build|make|create|get)_\w*model", MODEL),
+    (None, r"(load|read|build|make|prepare)_\w*(data|dataset|corpus|rows)", DATA),
+)
+
+
+@lru_cache(maxsize=4096)
+def is_user_file(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(("<ipython-input", "<timed "))
+    return not (file.startswith((_OWN, os.path.dirname(os.__file__) + os.sep)) or _LIBRARY.search(file))
+
+
+@lru_cache(maxsize=4096)
+def _mark(file: str, function: str) -> int:
+    for index, (fragment, functions, _) in enumerate(_MARKS):
+        if (is_user_file(file) if fragment is None else fragment in file) and re.fullmatch(functions, function):
+            return index
+    return sys.maxsize
+
+
+def phase_of(stack: Iterable[tuple[str, str]]) -> str | None:
+    """The phase that a stack of (file, function) pairs shows, if any."""
+    first = min((_mark(file, function) for file, function in stack), default=sys.maxsize)
+    return _MARKS[first][2] if first < len(_MARKS) else None
+
+
+def describe(file: str, line: int, function: str) -> dict[str, object]:
+    """A frame as the trace holds it. Only the user's own lines carry their source."""
+    if not is_user_file(file):
+        return {"file": file, "line": line, "function": function}
+    source = linecache.getline(file, line).strip()[:500]
+    return {"file": file, "line": line, "function": function, "source": source, "user": True}
+
+
+def shortened(frames: list[dict[str, object]]) -> list[dict[str, object]]:
+    """Keep the innermost frames and the user's, and drop the kernel's machinery above them."""
+    outermost = max((index for index, frame in enumerate(frames) if frame.get("user")), default=len(frames))
+    return [frame for index, frame in enumerate(frames[: outermost + 1]) if index < 24 or frame.get("user")][:40]

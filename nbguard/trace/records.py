@@ -1,0 +1,269 @@
+"""The records of a trace, as the reader returns them. This file is the schema; see docs/trace-format.md.
+
+A record's `k` key is its class name in lower case. `t` is seconds since the run began.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+Scalar = bool | int | float | str | None
+
+
+@dataclass
+class Frame:
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+    user: bool = False
+
+
+@dataclass
+class Holder:
+    """Something in the user's namespace that keeps memory alive."""
+
+    name: str
+    bytes: int
+    type: str = ""
+    kind: str = "variable"  # or "output", "traceback"
+    rows: int | None = None
+    aliases: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Neighbour:
+    pid: int
+    name: str
+    bytes: int
+
+
+@dataclass
+class CellUse:
+    label: str
+    first_line: str
+    left_bytes: int
+
+
+@dataclass
+class Record:
+    t: float = 0.0
+
+
+@dataclass
+class Header(Record):
+    format: int = 0
+    id: str = ""
+    mode: str = "cell"  # or "block", "session", "command"
+    name: str | None = None
+    command: str | None = None
+    started: float = 0.0
+    since: float = 0.0
+    host: str = ""
+    boot: str = ""
+    root: int = 0
+    owner: int = 0
+    owner_start: float = 0.0
+    notebook: str | None = None
+    kernel: str | None = None
+    platform: str | None = None
+    job: str | None = None
+    node: int | None = None
+    nodes: int | None = None
+    scratch: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Limit(Record):
+    bytes: int = 0
+    source: str = "host"  # or "cgroup-v1", "cgroup-v2", "option", "slurm"
+    swap_bytes: int = 0
+    counter: str | None = None  # whose OOM kills are counted: "cgroup" or "host"
+    shm_bytes: int | None = None
+
+
+@dataclass
+class Sample(Record):
+    """`p` holds five numbers a process: its pid, then KiB held, private, anonymous and reserved.
+
+    Without `p` the processes are as in the previous sample.
+    """
+
+    used: int = 0
+    shm: int = 0
+    p: list[int] | None = None
+
+
+@dataclass
+class System(Record):
+    disk_free_bytes: int | None = None
+    open_files: int | None = None
+    open_files_limit: int | None = None
+    neighbours: list[Neighbour] = field(default_factory=list)
+
+
+@dataclass
+class Oom(Record):
+    kills: int = 1
+
+
+@dataclass
+class Device(Record):
+    name: str = ""
+    used_bytes: int = 0
+    total_bytes: int = 0
+    pids: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Source(Record):
+    file: str = ""
+    label: str = ""
+    text: str = ""
+    offset: int = 0  # lines of the cell above the code that Python numbers from 1
+
+
+@dataclass
+class Cell(Record):
+    label: str = ""
+    text: str = ""
+    earlier: list[CellUse] | None = None
+
+
+@dataclass
+class Statement(Record):
+    file: str = ""
+    line: int = 0
+
+
+@dataclass
+class Output(Record):
+    """The tail of native stderr, or of a `!` line with its exit code."""
+
+    text: str = ""
+    code: int | None = None
+    began: float = 0.0
+
+
+@dataclass
+class Rescue(Record):
+    how: str = "stopped"  # or "refused", "trainer"
+    stopped: list[int] = field(default_factory=list)
+
+
+@dataclass
+class End(Record):
+    """How the guarded code ended. In a session, `final` is false for all but the last."""
+
+    how: str = "ok"  # or "error", "interrupted", "died", "restarted"
+    code: int | None = None
+    signal: int | None = None  # one that `nbguard run` received itself
+    final: bool = True
+
+
+@dataclass
+class Thinned(Record):
+    peaks: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class ProcessRecord(Record):
+    pid: int = 0
+
+
+@dataclass
+class Birth(ProcessRecord):
+    ppid: int = 0
+    command: str = ""
+    before: bool = False
+    inherited_bytes: int = 0
+
+
+@dataclass
+class Exec(ProcessRecord):
+    command: str = ""
+
+
+@dataclass
+class Death(ProcessRecord):
+    pass
+
+
+@dataclass
+class Exit(ProcessRecord):
+    code: int = 0  # negative for a signal
+
+
+@dataclass
+class Identity(ProcessRecord):
+    role: str | None = None
+    rank: int | None = None
+    local_ranks: int | None = None
+    start_method: str | None = None
+
+
+@dataclass
+class Phase(ProcessRecord):
+    name: str | None = None
+
+
+@dataclass
+class Step(ProcessRecord):
+    step: int = 0
+    total: int | None = None
+
+
+@dataclass
+class Compiles(ProcessRecord):
+    count: int = 0
+
+
+@dataclass
+class Growth(ProcessRecord):
+    """Anonymous memory that a line gained or lost since the last such record."""
+
+    frame: Frame | None = None
+    bytes: int = 0
+    visits: int = 0  # separate runs of the line that grew memory; 0 where it was sampled, not traced
+    phase: str | None = None
+    read_bytes: int = 0
+
+
+@dataclass
+class Stack(ProcessRecord):
+    why: str = "growth"  # or "still", "blocked", "moved", "fatal", "rescue"
+    frames: list[Frame] = field(default_factory=list)  # innermost first
+    since: float = 0.0
+    signal: int | None = None
+
+
+@dataclass
+class Error(ProcessRecord):
+    type: str = ""
+    message: str = ""
+    frames: list[Frame] = field(default_factory=list)
+    fatal: bool = True
+
+
+@dataclass
+class Signal(ProcessRecord):
+    target: int = 0
+    signal: int = 0
+
+
+@dataclass
+class Settings(ProcessRecord):
+    values: dict[str, Scalar] = field(default_factory=dict)
+
+
+@dataclass
+class Holders(ProcessRecord):
+    holders: list[Holder] = field(default_factory=list)
+
+
+KINDS: dict[str, type[Record]] = {
+    kind.__name__.lower(): kind
+    for kind in (*Record.__subclasses__(), *ProcessRecord.__subclasses__())
+    if kind is not ProcessRecord
+}
