@@ -1,0 +1,260 @@
+"""Reads what a failed run printed: an exception's text, native stderr, or a launcher's whole log."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ..trace.records import Frame
+from .phrases import ENDINGS, HINTS, PHRASES, Weight
+
+MAX_LINE_CHARS = 2000
+MAX_CLUES = 200
+# A job that prints this many ordinary lines after an error has survived it, or is a later run in the same log.
+QUIET_LINES = 300
+
+# Linux's numbers, because the log may be read on another system. Each signal has its shell's wording.
+_SIGNALS = {
+    1: ("SIGHUP", "hangup"),
+    2: ("SIGINT", "interrupt"),
+    4: ("SIGILL", "illegal instruction"),
+    6: ("SIGABRT", "aborted"),
+    7: ("SIGBUS", "bus error"),
+    8: ("SIGFPE", "floating"),
+    9: ("SIGKILL", "killed"),
+    11: ("SIGSEGV", "seg"),
+    15: ("SIGTERM", "terminated"),
+}
+_HINT = re.compile("|".join(map(re.escape, HINTS)))
+_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,32}[A-Za-z]")
+_PREFIX = re.compile(
+    r"(?:[\s>`|]|[-*] |\d+: |\[(?:rank|default)? ?\d+\]:?|\[\d+,\d+\]<std\w+>:|\(\w+ pid=\d+[^)]{0,40}\)"
+    r"|[a-z][\w.-]{0,60}\d: |\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?|[\d.]+s\s+\d+\s|E {3}){0,40}"
+)
+_CODE = re.compile(
+    r"(?:-*> ?)?(?:\d+ +)?(?:raise |except[ :]|if |elif |assert |print\(|import |from \S+ import|# |f?\")"
+)
+_SURVIVED = re.compile(
+    r"\w+warning: |\b(?:retrying|retry with|skipping (?:\w+ )?(?:batch|step)|falling back|attempting to recover)"
+    r"|(?:reducing|halving|decreasing) (?:the )?batch|not a failure|\b(?:no|0) oom|to (?:avoid|prevent) (?:\w+ )?o"
+)
+_EXCEPTION = re.compile(
+    r"(?:^|: +|\] ?|what\(\): +)(?:\w+\.){0,8}(?:[A-Z]\w{0,60}(?:Error|Exception)|Exception|StopIteration)(?:: |:?$)"
+)
+_WRAPPER = re.compile(r"calledprocesserror|processraisedexception|papermillexecutionerror|cellexecutionerror")
+_FRAME = re.compile(r'File "([^"]{1,400})", line (\d{1,9}),? in (\S+)')
+_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib(?:64)?[/\\]python|[/\\]Lib[/\\]|^<(?!ipython)|/bin/[\w-]+$")
+_SUMMARY = re.compile(r"(host|rank) *: (\S+)")
+_RANKS = (
+    r"\[rank ?(\d{1,6})\]",
+    r"\[default(\d{1,6})\]",
+    r"local_rank: (\d{1,6})",
+    r"(?<!worker )process (\d{1,4}) terminated with",
+    r"(?<![\w-])rank:? (\d{1,6})\b",
+    r"device=\w+:(\d{1,4})",
+    r"task (\d{1,6}):",
+)
+_PIDS = (r"\bpid(?:\(s\))?[ :=]{1,3}(\d{1,8})", r"kill(?:ed)? process (\d{1,8})", r"line \d+: +(\d{1,8}) ")
+_HOSTS = (r"error: ([\w.-]+): tasks? \d", r" on (?:node )?([\w.-]+) (?:CANCELLED|exited on)", r"^([\w.-]+):\d+:\d+ \[")
+_ASKED = re.compile(
+    r"(?:allocat(?:e|ing|ion of)|reserve|mmap|of size) (\d{1,20}(?:\.\d{0,9})?) ?([kmgtpe]?)(?:i?b\b|\b| ?bytes)"
+)
+
+
+@dataclass
+class Clue:
+    cause: str
+    confidence: str
+    text: str
+    line_number: int
+    signal: str | None = None
+    rank: int | None = None
+    pid: int | None = None
+    host: str | None = None
+    asked_bytes: int | None = None
+    consequence: bool = False
+    meaning: str = ""
+    weight: Weight = Weight.ECHO
+    frame: Frame | None = None  # the user's innermost line in the traceback above it
+    stretch: int = 0  # clues with no long quiet between them share a number
+
+
+def read_messages(lines: Iterable[str]) -> list[Clue]:
+    """The lines that say why a run failed, most telling first."""
+    reader = MessageReader()
+    for number, line in enumerate(lines, start=1):
+        for part in line.splitlines():
+            reader.read(part, number)
+    return reader.clues()
+
+
+class MessageReader:
+    """Takes a log line by line, in constant memory."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self.summary_lines_left = 0  # torchrun's closing table gives host and rank on lines of their own
+        self._summary: dict[str, str] = {}
+        self._frames: dict[int | None, Frame] = {}
+        self._wants_source: set[int | None] = set()
+        self._clues: dict[tuple[object, ...], Clue] = {}
+        self._last_number = self._stretch = 0
+        self._other_failures = self._launcher_kills = self._ignored = False
+
+    def read(self, line: str, number: int) -> None:
+        if len(line) > MAX_LINE_CHARS:
+            line = f"{line[: MAX_LINE_CHARS // 2]} ... {line[-MAX_LINE_CHARS // 2 :]}"
+        line = _COLOUR.sub("", line).replace("\xa0", " ").rstrip("`| \t\r\n")
+        lower = line.lower()
+        if not (self.summary_lines_left or self._wants_source or _HINT.search(lower)):
+            return
+        prefix = _PREFIX.match(line)
+        body = line[prefix.end() if prefix else 0 :]
+        rank = _number(_RANKS, lower)
+        if not body or self._is_context(body, rank):
+            return
+        if clue := _recognise(body, lower, number):
+            clue.rank, clue.pid, clue.host = rank, _number(_PIDS, lower), _first(_HOSTS, line)
+            self._keep(clue, self._frames.get(rank))
+
+    def _is_context(self, body: str, rank: int | None) -> bool:
+        """Note the lines that only qualify later ones."""
+        lower = body.lower()
+        if found := _FRAME.search(body):
+            self._wants_source.discard(rank)
+            if not _LIBRARY.search(found[1]) and len(self._frames) < 4096:
+                self._frames[rank] = Frame(found[1], int(found[2]), found[3], user=True)
+                self._wants_source.add(rank)
+            return True
+        if rank in self._wants_source:
+            self._wants_source.remove(rank)
+            if not _EXCEPTION.match(body) and not lower.startswith(("extension modules", "thread 0x", "segmentation")):
+                self._frames[rank].source = body
+                return True
+        self.summary_lines_left = max(0, self.summary_lines_left - 1)
+        if lower.startswith(("failures:", "other failures:", "root cause")):
+            self._other_failures = not lower.startswith("root")
+            self._summary, self.summary_lines_left = {}, 40
+        elif self.summary_lines_left and (found := _SUMMARY.match(body)):
+            self._summary[found[1]] = found[2]
+        elif "forcefully exiting via" in lower:
+            self._launcher_kills = True
+        elif lower.startswith("exception ignored"):
+            self._ignored = True
+        elif lower.startswith("keyboardinterrupt"):
+            self.interrupted = True
+        else:
+            return bool(_CODE.match(body)) and not lower.startswith('"')
+        return True
+
+    def _keep(self, clue: Clue, frame: Frame | None) -> None:
+        if self._ignored and clue.weight == Weight.EXCEPTION:
+            self._ignored = False
+            return
+        if clue.line_number - self._last_number > QUIET_LINES:
+            self._stretch += 1
+            self._other_failures = self._launcher_kills = False
+            self._clues = {key: old for key, old in self._clues.items() if old.stretch >= self._stretch - 3}
+        self._last_number, clue.stretch = clue.line_number, self._stretch
+        if clue.weight != Weight.STATED and not clue.signal:
+            clue.frame = frame
+        if clue.text.startswith(("exitcode", "traceback :")):
+            rank = self._summary.get("rank", "")
+            clue.rank, clue.host = int(rank) if rank.isdecimal() and len(rank) < 9 else None, self._summary.get("host")
+            clue.consequence |= self._other_failures
+        if clue.signal == "SIGKILL" and clue.weight == Weight.SIGNAL and self._launcher_kills:
+            clue.consequence |= "failed (exitcode" not in clue.text and not clue.text.startswith("exitcode")
+        key = (clue.stretch, clue.meaning, clue.consequence)
+        crowded = len(self._clues) >= MAX_CLUES
+        self._clues.setdefault(key if crowded else (*key, clue.rank, clue.pid, clue.host), clue)
+
+    def clues(self) -> list[Clue]:
+        clues = [replace(clue) for clue in self._clues.values()]
+        for clue in clues:
+            earlier = [c for c in clues if c.stretch == clue.stretch and c.line_number < clue.line_number]
+            clue.consequence |= any(_explains(other, clue) for other in earlier)
+        last = max((c.stretch for c in clues if c.weight <= Weight.EXCEPTION and not c.consequence), default=0)
+        clues.sort(key=lambda c: (c.consequence, c.stretch < last, _order(c), c.line_number))
+        return clues
+
+
+def _order(clue: Clue) -> tuple[bool, int]:
+    """Among consequences, the lost connection says more than the abort that followed it."""
+    return clue.consequence and clue.signal is not None, clue.weight
+
+
+def _explains(earlier: Clue, clue: Clue) -> bool:
+    """Whether a signal is just the way that an earlier error ended its process."""
+    if clue.weight != Weight.SIGNAL:
+        return False
+    if clue.signal == "SIGABRT" and "corrupted" not in clue.meaning:  # NCCL's watchdog and C++ exceptions abort
+        lost_contact = earlier.weight == Weight.ECHO and "ChildFailedError" not in earlier.text
+        return lost_contact or earlier.weight == Weight.TIMEOUT or "CUDA error" in earlier.text
+    return clue.signal == "SIGKILL" and earlier.cause == "killed" and "CANCELLED" in earlier.text
+
+
+def _recognise(body: str, whole: str, number: int) -> Clue | None:
+    lower = body.lower()
+    if _SURVIVED.search(lower):
+        return None
+    phrase = next((phrase for phrase in PHRASES if phrase.pattern.search(lower)), None)
+    if phrase is None or phrase.weight > Weight.SIGNAL:
+        ending = _ending(body, lower, whole, number)
+        if ending and (ending.signal or phrase is None):
+            return ending
+    if phrase:
+        clue = Clue(phrase.cause, phrase.confidence, body, number, phrase.signal)
+        clue.meaning, clue.weight, clue.consequence = phrase.meaning, phrase.weight, phrase.weight == Weight.ECHO
+        if phrase.cause.endswith("-oom") and (asked := _ASKED.search(lower)):
+            clue.asked_bytes = int(float(asked[1]) * 1024 ** " kmgtpe".index(asked[2] or " "))
+        return clue
+    if (
+        _EXCEPTION.search(body)
+        and not _WRAPPER.search(lower)
+        and not re.search(r"\b(warning|info|debug)\b\W", whole[:60])
+    ):
+        return Clue(
+            "exception", "confirmed", body, number, meaning="Python raised an exception.", weight=Weight.EXCEPTION
+        )
+    return None
+
+
+def _ending(body: str, lower: str, whole: str, number: int) -> Clue | None:
+    found = next(filter(None, (pattern.search(text) for pattern in ENDINGS for text in (lower, whole))), None)
+    if found is None or ("closing signal" in lower) or ("sending" in lower and "signal" in lower):
+        return None
+    if code := found.groupdict().get("code"):
+        status = int(code)
+        # A shell reports signal N as 128 + N, and a launcher that passes -N to exit() as 256 - N.
+        signal = _signal(str(-status if status < 0 else 256 - status if status > 240 else status - 128))
+        if signal is None:
+            meaning = "A process exited with an error status. Its own message, printed earlier, has the reason."
+            return Clue("unknown", "unknown", body, number, meaning=meaning, weight=Weight.EXITED) if status else None
+    elif (signal := _signal(found["signal"])) is None:
+        return None
+    cause, confidence, weight = "native-crash", "confirmed", Weight.SIGNAL
+    meaning = f"A process crashed in native code ({signal})."
+    if signal == "SIGKILL":
+        cause, confidence = "host-oom", "likely"
+        meaning = "A process got SIGKILL, which is how Linux ends one when host RAM runs out."
+    elif signal == "SIGBUS" and re.search(r"worker|process|exitcode|return code|task", whole):
+        cause, confidence = "shm-full", "likely"
+        meaning = "A worker got SIGBUS, which is what writing to a full /dev/shm gives."
+    elif signal in ("SIGTERM", "SIGHUP", "SIGINT"):
+        cause, confidence, weight = "killed", "likely", Weight.STOPPED
+        meaning = f"A process was told to stop ({signal})."
+    return Clue(cause, confidence, body, number, signal, meaning=meaning, weight=weight)
+
+
+def _signal(word: str) -> str | None:
+    known = _SIGNALS.items()
+    return next((name for n, (name, said) in known if word in (str(n), name.lower()) or word.startswith(said)), None)
+
+
+def _first(patterns: tuple[str, ...], text: str) -> str | None:
+    return next((found[1] for pattern in patterns if (found := re.search(pattern, text))), None)
+
+
+def _number(patterns: tuple[str, ...], text: str) -> int | None:
+    return None if (digits := _first(patterns, text)) is None else int(digits)
