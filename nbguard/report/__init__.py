@@ -1,0 +1,1 @@
+"""One report as HTML, SVG, text and JSON."""

@@ -1,0 +1,94 @@
+"""Two runs on one chart, and whether the change between them worked."""
+
+from __future__ import annotations
+
+from ..diagnosis.timeline import Timeline
+from ..units import format_duration, format_size
+from . import chart, text
+from .bands import visible_points
+from .hosts import COLUMNS, against_limit
+from .markup import Page, image, render
+from .model import Report
+
+COLOURS = ("#d9822b", "#3f83cc")
+SAME_WITHIN = 0.03  # two runs of the same code differ by about this much
+_ENDINGS = {"failed": "failed", "kernel-died": "lost its kernel", "rescued": "had to be rescued"}
+
+
+def _outcome(a: Report, b: Report) -> tuple[str, str]:
+    if b.outcome == "running":
+        return "Too early to say: B is still running", "plain"
+    if b.outcome == "interrupted":
+        return "B was interrupted, so it does not show whether the change worked", "plain"
+    if b.outcome != "completed":
+        ending = _ENDINGS.get(b.outcome, b.outcome) + (f" ({b.cause})" if b.cause else "")
+        if a.outcome == "completed":
+            return f"Worse: A completed, but B {ending}", "bad"
+        return (f"Not fixed: B also {ending}" if a.cause == b.cause else f"B {ending}, unlike A"), "bad"
+    close = ", though close to the limit" if b.verdict.near_limit else ""
+    tone = "warn" if close else "good"
+    if a.outcome not in _ENDINGS:
+        if a.verdict.near_limit and not close:
+            return "It worked: B completed with room to spare", tone
+        return ("Both runs completed" if a.outcome == "completed" else "B completed") + close, tone
+    if a.cause == "host-oom" and a.limit_bytes and (b.peak_bytes or 0) > a.limit_bytes:
+        return "B completed, but would not have fitted in A's limit", "warn"
+    return f"It worked: A {_ENDINGS[a.outcome]}, and B completed{close}", tone
+
+
+def _change(a: Report, b: Report) -> str:
+    if not a.peak_bytes or not b.peak_bytes:
+        return "One of the runs has no samples."
+    ratio = b.peak_bytes / a.peak_bytes - 1
+    if abs(ratio) < SAME_WITHIN:
+        return f"The peak is about the same: {format_size(b.peak_bytes)}."
+    sizes = f"from {format_size(a.peak_bytes)} to {format_size(b.peak_bytes)}"
+    cut_short = " A was cut short, so it needed more than its peak shows." if a.cause == "host-oom" else ""
+    return f"The peak {'fell' if ratio < 0 else 'rose'} {abs(ratio):.0%}, {sizes}.{cut_short}"
+
+
+def _duration_s(timeline: Timeline) -> float:
+    return max(0, timeline.now_s - timeline.start_s)
+
+
+def _column(report: Report) -> list[str]:
+    lead = report.lead
+    cells = [
+        report.name or report.id or "",
+        report.outcome,
+        ", ".join(filter(None, [report.cause, report.pattern])) or "none",
+        against_limit(lead, lead.peak_bytes) if lead else "unknown",
+        format_duration(_duration_s(lead)) if lead else "unknown",
+        str(len(report.processes)),
+    ]
+    return [text.one_line(cell, 44) for cell in cells]
+
+
+def _overlay(reports: tuple[Report, Report]) -> chart.Picture | None:
+    runs = [
+        (r.lead, letter, c) for r, letter, c in zip(reports, "AB", COLOURS, strict=True) if r.lead and r.lead.points
+    ]
+    if not runs:
+        return None
+    limit_bytes = min((run.limit_bytes for run, _, _ in runs if run.limit_bytes), default=None)
+    peak_bytes = max(run.peak_bytes or 0 for run, _, _ in runs)
+    axes = chart.Axes.around(0, max(_duration_s(run) for run, _, _ in runs), peak_bytes, limit_bytes)
+    curves = []
+    for run, letter, colour in runs:
+        points = visible_points(run, COLUMNS)
+        xs, ys = [axes.x(p.t - run.start_s) for p in points], [axes.y(p.used_bytes) for p in points]
+        crest = xs[ys.index(min(ys))], min(ys)
+        curves.append({"letter": letter, "colour": colour, "xs": xs, "path": chart.path(xs, ys), "crest": crest})
+    axis_px = chart.TOP_PX + chart.PLOT_PX
+    layout = {"top_px": chart.TOP_PX, "plot_px": chart.PLOT_PX, "axis_px": axis_px, "small": False}
+    source = image("overlay.svg", axes=axes, curves=curves, limit_bytes=limit_bytes, **layout)
+    return chart.Picture(source, axis_px + 20, "Memory of both runs over time")
+
+
+def compare(a: Report, b: Report) -> Page:
+    (headline, tone), summary = _outcome(a, b), _change(a, b)
+    labels = ["Run", "Outcome", "Cause", "Peak", "Duration", "Processes"]
+    rows = list(zip(labels, _column(a), _column(b), strict=True))
+    values = {"headline": headline, "tone": tone, "summary": summary, "rows": rows, "colours": COLOURS}
+    lines = [headline, summary, "", *text.table([("", "A", "B"), *rows], "<<<")]
+    return Page("\n".join(lines), lambda: render("compare.html", picture=_overlay((a, b)), **values))

@@ -1,0 +1,103 @@
+"""The frames of a run in progress. Any of them may be the last thing that the user sees."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from ..diagnosis.timeline import Timeline
+from ..diagnosis.verdict import Forecast, Verdict
+from ..trace.privacy import printable
+from ..units import MIB, format_duration, format_size
+from . import bands, chart
+from .hosts import Host, against_limit, share_of_limit
+from .markup import TEMPLATES, TONES, render
+from .model import Report
+from .text import one_line
+
+SPARK_COLUMNS = 30
+
+
+def _used_bytes(timeline: Timeline) -> int | None:
+    return timeline.points[-1].used_bytes if timeline.points else None
+
+
+def _tone(timeline: Timeline, forecast: Forecast | None) -> str:
+    share = share_of_limit(timeline, _used_bytes(timeline))
+    return "bad" if share > 0.95 else "warn" if share > 0.85 or (forecast and forecast.warn) else "plain"
+
+
+def _biggest_grower(timeline: Timeline) -> str:
+    if not timeline.points or timeline.first is None:
+        return ""
+    before, now = timeline.first.row, timeline.points[-1].row
+    before_kib = dict(zip(before[::5], before[2::5], strict=False))
+    # Private memory, because a process's part of shared pages rises when a sibling exits.
+    growth = ((kib - before_kib.get(pid, 0), pid) for pid, kib in zip(now[::5], now[2::5], strict=False))
+    grown_kib, pid = max(growth, default=(0, 0))
+    process = timeline.by_pid.get(pid)
+    return f"{process.label} grew most (+{format_size(grown_kib << 10)})" if process and grown_kib << 10 > MIB else ""
+
+
+def _elapsed(timeline: Timeline) -> str:
+    return format_duration(max(0, timeline.now_s - timeline.start_s))
+
+
+def panel(timeline: Timeline, forecast: Forecast | None) -> str:
+    host, used_bytes = Host(timeline, running=True), _used_bytes(timeline)
+    activities = (bands.activity(band.members[0]) for band in host.bands if band.members[0].ended_s is None)
+    return render(
+        "panel.html",
+        host=host,
+        timeline=timeline,
+        used_bytes=used_bytes,
+        share=share_of_limit(timeline, used_bytes),
+        elapsed=_elapsed(timeline),
+        activity=max(activities, key=lambda activity: "step" in activity, default=""),
+        forecast=forecast,
+        tone=_tone(timeline, forecast),
+    )
+
+
+def strip(timeline: Timeline, forecast: Forecast | None, note: str = "") -> str:
+    tone = _tone(timeline, forecast)
+    return render(
+        "strip.html",
+        picture=chart.sparkline(timeline, bands.visible_points(timeline, SPARK_COLUMNS), TONES[tone]),
+        use=against_limit(timeline, _used_bytes(timeline)),
+        elapsed=_elapsed(timeline),
+        grower=_biggest_grower(timeline),
+        forecast=forecast,
+        tone=tone,
+        note=note,
+    )
+
+
+def lasting(report: Report, note: str = "") -> str:
+    return report.fragment(note)
+
+
+def line(timeline: Timeline, forecast: Forecast | None) -> str:
+    use = f"{against_limit(timeline, _used_bytes(timeline))} at {_elapsed(timeline)}"
+    parts = filter(None, [use, _biggest_grower(timeline), forecast and forecast.text])
+    return printable(one_line("nbguard: " + "; ".join(map(str, parts))))
+
+
+def brief(verdict: Verdict) -> str:
+    """What happened, why, and the first fix: at most three lines for a log."""
+    where = verdict.where
+    place = f"At {where.label}, line {where.line}: {where.source}" if where else ""
+    lines = [f"{Report(verdict).title.rstrip('.')}. {verdict.summary}", f"{verdict.why} {place}".strip()]
+    lines += [f"Fix: {advice.text}" for advice in verdict.advice[:1]]
+    return printable("\n".join(f"nbguard: {one_line(line, 600)}" for line in lines if line))
+
+
+@cache
+def _script() -> str:
+    lines = (line.strip() for line in (TEMPLATES / "poller.js").read_text(encoding="utf-8").splitlines())
+    return " ".join(line for line in lines if not line.startswith("//"))
+
+
+def poller(url: str) -> str:
+    """To follow a frame: swaps it for the verdict at `url`, which may be relative to the server's base URL."""
+    return render("poller.html", url=url, marker=f"nbguard-{os.urandom(6).hex()}", script=_script())

@@ -1,0 +1,143 @@
+"""A verdict with the timelines behind it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..diagnosis.timeline import Timeline
+from ..diagnosis.verdict import Advice, Failure, Verdict, Where
+from ..trace.privacy import printable
+from . import text
+from .hosts import Host, share_of_limit
+from .markup import Shown, render
+
+MAX_FULL_HOSTS = 4  # beyond this, all but the leading host get a small chart
+# Predictions aim to be within 15%, so one that comes closer than this to the limit is not promised to fit.
+FITS_BELOW = 0.9
+
+
+@dataclass
+class ProcessPeak:
+    pid: int
+    role: str
+    rank: int | None
+    peak_bytes: int
+    host: str | None
+
+
+def _pick(value: object, *names: str) -> dict[str, Any] | None:
+    return None if value is None else {name: getattr(value, name) for name in names}
+
+
+def tone(verdict: Verdict) -> str:
+    if verdict.outcome in ("failed", "kernel-died"):
+        return "bad"
+    if verdict.outcome == "rescued" or verdict.needs_attention:
+        return "warn"
+    return "good" if verdict.outcome == "completed" else "plain"
+
+
+class Report(Shown):
+    """What happened in a run, why, and what to change. A report on a log has no timelines."""
+
+    def __init__(self, verdict: Verdict, timelines: Sequence[Timeline] = ()) -> None:
+        self.verdict = verdict
+        self.timelines = list(timelines)
+        self.outcome: str = verdict.outcome
+        self.cause: str | None = verdict.cause
+        self.pattern: str | None = verdict.pattern
+        self.confidence: str = verdict.confidence
+        self.headline: str = verdict.headline
+        self.first_failure: Failure | None = verdict.first_failure
+        self.where: Where | None = verdict.where
+        self.advice: list[Advice] = verdict.advice
+        self.lead = lead = max(self.timelines, key=self._prominence, default=None)
+        self.id: str | None = lead.header.id if lead else None
+        self.name: str | None = lead.header.name if lead else None
+        self.limit_bytes: int | None = lead.limit_bytes if lead else None
+        self.peak_bytes: int | None = lead.peak_bytes if lead else None
+
+    def _prominence(self, timeline: Timeline) -> tuple[bool, bool, float]:
+        """The host of the first failure leads, or else the fullest."""
+        failure = self.first_failure or Failure()
+        here = failure.host == timeline.header.host
+        return here, here and failure.pid in timeline.by_pid, share_of_limit(timeline, timeline.peak_bytes)
+
+    @property
+    def processes(self) -> list[ProcessPeak]:
+        return [
+            ProcessPeak(process.pid, process.role, process.rank, process.peak_bytes, timeline.header.host or None)
+            for timeline in self.timelines
+            for process in timeline.processes
+        ]
+
+    @property
+    def title(self) -> str:
+        return self.headline + (f" ({self.confidence})" if self.cause and self.confidence != "unknown" else "")
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self.verdict.notes)
+        damaged = sum(timeline.damaged_lines for timeline in self.timelines)
+        if damaged and not any("damaged" in note for note in notes):
+            notes.append(f"Damaged lines skipped in the trace: {damaged:,}.")
+        return notes
+
+    @property
+    def footer(self) -> str:
+        if self.lead is None:
+            return "nbguard"
+        header = self.lead.header
+        began = time.strftime("%Y-%m-%d %H:%M", time.localtime(header.started)) if header.started > 0 else None
+        return " · ".join(filter(None, [f"nbguard run {header.id}", header.name, header.host, began]))
+
+    def fit(self, advice: Advice) -> tuple[str, str]:
+        """How a fix's predicted peak compares with the limit: the words, and their tone."""
+        if advice.predicted_peak_bytes is None or not self.limit_bytes:
+            return "", "plain"
+        share = advice.predicted_peak_bytes / self.limit_bytes
+        return ("fits", "good") if share <= FITS_BELOW else ("tight", "warn") if share <= 1 else ("not enough", "bad")
+
+    def hosts(self) -> list[Host]:
+        """The leading host first."""
+        many, running = len(self.timelines) > MAX_FULL_HOSTS, self.outcome == "running"
+        ordered = sorted(self.timelines, key=lambda timeline: timeline is not self.lead)
+        return [Host(timeline, running, small=many and timeline is not self.lead) for timeline in ordered]
+
+    def to_dict(self) -> dict[str, Any]:
+        verdict = self.verdict
+        advice_keys = "id", "text", "code", "predicted_peak_bytes", "cost", "replaces", "place"
+        return {
+            **{key: getattr(self, key) for key in ("id", "name", "outcome", "cause", "pattern", "confidence")},
+            "headline": self.headline,
+            "summary": verdict.summary,
+            "why": verdict.why,
+            "first_failure": _pick(self.first_failure, "host", "pid", "role", "rank", "signal"),
+            "where": _pick(self.where, "file", "line", "source", "label"),
+            "limit_bytes": self.limit_bytes,
+            "peak_bytes": self.peak_bytes,
+            "processes": [vars(process) for process in self.processes],
+            "advice": [_pick(advice, *advice_keys) for advice in self.advice],
+            "will_not_help": verdict.will_not_help,
+            "evidence": verdict.evidence,
+            "shares": [asdict(share) for share in verdict.shares],
+            "stacks": [asdict(stack) for stack in verdict.stacks],
+            "message": verdict.message or None,
+            "forecast": asdict(verdict.forecast) if verdict.forecast else None,
+            "near_limit": verdict.near_limit,
+            "notes": self.notes,
+        }
+
+    def to_text(self) -> str:
+        return printable(text.report(self))
+
+    def fragment(self, note: str = "") -> str:
+        verdict = self.verdict
+        values = {"tone": tone(verdict), "hosts": self.hosts(), "note": note}
+        return render("report.html", report=self, verdict=verdict, stack_lines=text.stack_lines, **values)
+
+    def _repr_html_(self) -> str:
+        return self.fragment()

@@ -1,0 +1,99 @@
+"""Reports from saved traces. The recorder runs this module after a kernel's death."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from ..diagnosis.job import judge_job
+from ..diagnosis.judge import judge
+from ..diagnosis.timeline import Timeline
+from ..errors import NbguardError
+from ..trace import catalog, folders, machine
+from ..trace.catalog import SavedRun
+from ..trace.jobs import same_job
+from ..trace.reader import TraceReader
+from . import live, text
+from .hosts import against_limit
+from .markup import Page, render
+from .model import Report, tone
+
+LIST_READS_BYTES = 24 << 20  # about two seconds of reading; older runs are listed from their traces' ends alone
+
+
+def load_timeline(run: SavedRun) -> Timeline:
+    running = run.running  # asked first, so that a run which ends during the reading is not taken for abandoned
+    with closing(TraceReader(run.trace)) as reader:
+        timeline = Timeline(reader.header)
+        for record in reader.read():
+            timeline.add(record)
+    timeline.damaged_lines = reader.damaged_lines
+    timeline.abandoned = not (running or run.end or (timeline.end and timeline.end.final))
+    timeline.rebooted = timeline.abandoned and run.header.boot not in ("", machine.boot_id())
+    return timeline
+
+
+def _report(runs: Sequence[SavedRun]) -> Report:
+    timelines = [load_timeline(run) for run in runs]
+    header = timelines[0].header
+    several = len(timelines) > 1 or (header.nodes or 1) > 1
+    return Report(judge_job(timelines) if several else judge(timelines[0]), timelines)
+
+
+def open_report(run: SavedRun | str | os.PathLike[str] | None = None) -> Report:
+    """The report of a run, joined with those of its job's other hosts."""
+    saved = run if isinstance(run, SavedRun) else catalog.find(run)
+    return _report(same_job(saved) or [saved])
+
+
+def save_reports(folder: str | os.PathLike[str], report: Report) -> None:
+    folders.save(folder, folders.REPORT_TEXT, report.to_text() + "\n")
+    folders.save(folder, folders.REPORT_HTML, report.to_html())
+
+
+def _listed(run: SavedRun, read: bool) -> tuple[list[str], str]:
+    header = run.header
+    began = time.strftime("%b %d %H:%M", time.localtime(header.started)) if header.started > 0 else ""
+    outcome = "running" if run.running else "died" if run.died else "ended"
+    name, peak, cause, colour = header.name or header.command or "", "", "", "bad" if run.died else "muted"
+    if read:
+        with suppress(NbguardError, OSError):  # pruned meanwhile, or past a limit: `report` says which
+            timeline = load_timeline(run)
+            verdict = judge(timeline)
+            outcome, colour, peak = verdict.outcome, tone(verdict), against_limit(timeline, timeline.peak_bytes)
+            cause = ", ".join(filter(None, [verdict.cause, verdict.pattern]))
+            name = name or (timeline.cell.label if timeline.cell else "")
+    return [text.one_line(cell, 40) for cell in (run.folder.name, name, began, outcome, peak, cause)], colour
+
+
+def list_runs() -> Page:
+    """Every run, latest first."""
+    rows, read_bytes = [], 0
+    for run in reversed(catalog.saved_runs()):
+        rows.append(_listed(run, read=read_bytes < LIST_READS_BYTES))
+        read_bytes += run.size_bytes
+    heading = ["Run", "Name", "Started", "Outcome", "Peak", "Cause"]
+    empty = f"No runs in {folders.runs_folder()} yet."
+    lines = text.table([heading, *(cells for cells, _ in rows)], "<<<<<<") if rows else [empty]
+    return Page("\n".join(lines), lambda: render("list.html", heading=heading, rows=rows, empty=empty))
+
+
+def main(folder: str, log_descriptor: str | None = None) -> None:
+    report = open_report(folder)
+    timeline = report.timelines[0]
+    restarted = report.outcome == "interrupted"
+    if log_descriptor:
+        # The log comes first: a batch host may delete the files, and stop this process, at any moment.
+        with suppress(OSError), open(int(log_descriptor), "wb") as log:
+            log.write(b"" if restarted else live.brief(report.verdict).encode() + b"\n")
+    idle = timeline.header.mode == "session" and report.cause is None and not restarted
+    if not idle:  # a quiet `%guard on` that was closed between cells has nothing to report
+        save_reports(folder, report)
+        folders.save(folder, folders.VERDICT, report.fragment())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

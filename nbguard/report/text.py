@@ -1,0 +1,118 @@
+"""Reports as plain text, for terminals and logs."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ..diagnosis.verdict import Advice, ShownStack
+from ..units import format_size
+from .hosts import Host
+
+if TYPE_CHECKING:
+    from .model import Report
+
+WIDTH, MARGIN = 100, 10
+MAX_HOSTS, MAX_FRAMES, MAX_MESSAGE_LINES = 8, 12, 20
+
+
+def one_line(text: str, width: int = 400) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """`align` has a `<` or a `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
+def stack_lines(stack: ShownStack) -> list[str]:
+    """Innermost last, as in a traceback. The user's own frames are kept however deep the library's go."""
+    lines: list[str] = []
+    for depth, frame in enumerate(stack.frames[:60]):
+        if frame.user or depth < MAX_FRAMES:
+            file = frame.file.rpartition("-packages/")[2]
+            place = f"{file}, line {frame.line}" + (f", in {frame.function}" if frame.function else "")
+            lines[:0] = [place, f"    {frame.source}"] if frame.source else [place]
+        elif lines[0] != "...":
+            lines.insert(0, "...")
+    return lines
+
+
+def _wrap(text: str, first: str = "", width: int = WIDTH - MARGIN) -> list[str]:
+    rest = " " * len(first)
+    return textwrap.wrap(
+        text, width, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _bullets(items: Iterable[str]) -> list[str]:
+    return [line for item in items for line in _wrap(item, "- ")]
+
+
+def _section(label: str, lines: Sequence[str]) -> list[str]:
+    return ["", *(f"{'' if i else label:{MARGIN}}{line}".rstrip() for i, line in enumerate(lines))] if lines else []
+
+
+def _fix(report: Report, number: int, advice: Advice) -> list[str]:
+    lines = _wrap(advice.text, f"{number}. ")
+    if advice.predicted_peak_bytes is not None:
+        words = filter(None, [f"about {format_size(advice.predicted_peak_bytes)}", report.fit(advice)[0]])
+        lines.append(f"   Predicted peak: {', '.join(words)}")
+    lines += _wrap(advice.cost, "   Cost: ")
+    if advice.code:
+        lines += _wrap(advice.place and advice.place.rstrip(":") + ":", "   ")
+        lines += ["", *(f"       {line}" for line in advice.code.splitlines())]
+    return [*lines, ""]
+
+
+def _memory(hosts: Sequence[Host]) -> list[str]:
+    host = hosts[0]
+    if not host.points:
+        return []
+    rows = [
+        (
+            "  " * row.indented + one_line(row.label),
+            *map(format_size, (row.private_bytes, row.shared_bytes, row.peak_bytes)),
+            one_line(row.state),
+        )
+        for row in host.rows
+    ]
+    if host.rest_bytes:
+        rows.append(("everything else", format_size(host.rest_bytes), "", "", ""))
+    heading = ("now" if host.running else "at the peak", "private", "shared", "own peak", "")
+    limit = f"; the limit is {host.limit_source}" if host.timeline.limit_bytes else ""
+    where = f" on {host.name}" if len(hosts) > 1 else ""
+    return [f"Peak {host.peak}{where}{limit}", *table([heading, *rows], "<>>><"), *host.devices.values()]
+
+
+def _other_hosts(hosts: Sequence[Host]) -> list[str]:
+    fullest = sorted(hosts, key=lambda host: -(host.timeline.peak_bytes or 0))[:MAX_HOSTS]
+    lines = table([(one_line(host.name), f"peak {host.peak}") for host in fullest], "<<")
+    return lines + [f"and {len(hosts) - MAX_HOSTS} more, with peaks no higher"] * (len(hosts) > MAX_HOSTS)
+
+
+def report(report: Report) -> str:
+    verdict, where, hosts = report.verdict, report.where, report.hosts()
+    lines = [one_line(report.title), *_wrap(verdict.summary, width=WIDTH)]
+    if verdict.forecast and verdict.forecast.text.lower() not in (verdict.headline + verdict.summary).lower():
+        lines += _section("Forecast", _wrap(verdict.forecast.text))
+    place = [f"{where.label}, line {where.line}:  {where.source}"] if where else []
+    lines += _section("Why" if verdict.why else "Where", _wrap(verdict.why) + place)
+    lines += _section("Evidence", _bullets(verdict.evidence))
+    lines += _section("The peak", table([(format_size(s.bytes), one_line(s.label)) for s in verdict.shares], "><"))
+    for stack in verdict.stacks:
+        lines += _section("Stack", [stack.title, *(f"  {line}" for line in stack_lines(stack))])
+    lines += _section("Message", verdict.message.strip().splitlines()[-MAX_MESSAGE_LINES:])
+    fixes = [line for number, advice in enumerate(report.advice, 1) for line in _fix(report, number, advice)]
+    lines += _section("Fix", fixes[:-1])
+    lines += _section("No help", _bullets(verdict.will_not_help))
+    lines += _section("Memory", _memory(hosts) if hosts else [])
+    lines += _section("Hosts", _other_hosts(hosts[1:]))
+    lines += _section("Notes", _bullets(report.notes))
+    return "\n".join([*lines, "", report.footer.replace(" · ", ", ")] if hosts else lines)
