@@ -1,0 +1,59 @@
+"""How much a job of several ranks needs once every rank has finished loading, as it is and after each fix."""
+
+from __future__ import annotations
+
+from .case import Case
+from .script import calls
+
+_TRAINS = r"backward|optimizer_step|\w*trainer\.train|fit"
+
+
+class Footprint:
+    """A death interrupts loading, so the peak says little: these sizes come from whole copies only."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        finding, workers = case.finding, case.involved
+        self.xla = case.uses("torch_xla")
+        self.device_is_host = self.xla and str(case.settings.get("env.PJRT_DEVICE")).upper() == "CPU"
+        self.forked = all(worker.identity.start_method in (None, "fork") for worker in workers)
+        # torchrun and its like start interpreters, which have no parent to inherit a model from.
+        self.launched = any(
+            w.identity.start_method is None and w.parent and w.command != w.parent.command for w in workers
+        )
+        self.trains = any(calls(script.tree, _TRAINS) for script in case.scripts)
+        on_device = case.mentions(r"cuda|\.to\(") and not self.xla and bool(case.timeline and case.timeline.devices)
+        self.trains_on_host = self.trains and not on_device and (self.device_is_host or not self.xla)
+        self.copied_again = self.device_is_host or self.trains_on_host
+        self.reads_only = not self.trains_on_host
+        self.model_bytes = case.number("model.bytes")
+        self.mapped = bool(self.model_bytes) and not case.older("transformers", 5)
+        self.copy_bytes = self.model_bytes or (finding.each_bytes if finding.complete else None)
+        held = case.held_at_peak(workers)
+        self.base_bytes = case.peak_bytes - sum(held)
+        self.largest_bytes = max([*held, 0])
+        # What a rank holds besides its copy: an interpreter's own pages, imports, a device runtime.
+        self.overhead_bytes = max(0, sum(held) - finding.bytes) // max(1, len(held))
+
+    def _total(self, ranks: int, per_rank: float, once: float = 0) -> int | None:
+        """The peak with `per_rank` copies in each rank and `once` more overall."""
+        unseen = self.trains_on_host and self.case.verdict.outcome != "completed"  # gradients and optimizer state
+        if not self.copy_bytes or unseen or not self.largest_bytes:
+            return None
+        copies = ranks * per_rank + once
+        return self.case.predict(self.base_bytes + ranks * self.overhead_bytes + copies * self.copy_bytes)
+
+    def with_ranks(self, ranks: int) -> int | None:
+        measured = (self.largest_bytes - self.overhead_bytes) / (self.copy_bytes or 1)
+        return self._total(ranks, max(measured, 2 if self.device_is_host else 1))
+
+    def shared(self) -> int | None:
+        if self.xla:
+            return self._total(self.case.ranks, self.device_is_host, 1 if self.mapped else 2)
+        return self._total(self.case.ranks, self.trains_on_host, 1)
+
+    def in_bfloat16(self) -> int | None:
+        return self._total(self.case.ranks, 1 if self.xla else 0.5)
+
+    def cast_on_transfer(self) -> int | None:
+        return self._total(self.case.ranks, 1 if self.device_is_host else 0.5)
