@@ -114,11 +114,13 @@ class Timeline:
         self.ooms: list[r.Oom] = []
         self.rescues: list[r.Rescue] = []
         self.system: r.System | None = None
+        self.neighbours: list[r.Neighbour] = []  # at their largest: the OOM killer may have ended them since
         self.devices: dict[str, list[r.Device]] = {}
         self.end: r.End | None = None
         self.start_s = 0.0
         self.now_s = 0.0
         self.damaged_lines = 0
+        self.last_cell_end: r.End | None = None  # set where a session's kernel died between cells
         self.abandoned = False  # no end record, and its owner no longer runs
         self.rebooted = False  # abandoned, and read on another boot or in another container
 
@@ -157,6 +159,7 @@ class Timeline:
                 self.rescues.append(record)
             case r.System():
                 self.system = record
+                self.neighbours = max(record.neighbours, self.neighbours, key=lambda ns: sum(n.bytes for n in ns))
             case r.Device():
                 readings = self.devices.setdefault(record.name, [])
                 readings.append(record)
@@ -172,7 +175,7 @@ class Timeline:
     def _end(self, end: r.End) -> None:
         # A session that is closed between cells keeps the outcome of its last cell.
         if self.end is None or end.how == "died":
-            self.end = end
+            self.last_cell_end, self.end = self.end, end
 
     def _add_sample(self, sample: r.Sample) -> None:
         if self.points and sample.t < self.points[-1].t:
@@ -262,6 +265,7 @@ class Timeline:
         if previous is None:
             return
         self.start_s = cell.t
+        self.neighbours = self.system.neighbours if self.system else []
         self.first = self.peak = self.points[-1] if self.points else None
         self.statements, self.outputs, self.ooms, self.rescues = [], [], [], []
         self.processes = [process for process in self.processes if process.ended_s is None]

@@ -1,0 +1,158 @@
+"""Which of the user's lines is responsible: for a failure, or for memory that grew."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+
+from ..trace.frames import is_user_file, phase_of
+from ..trace.records import Frame
+from . import syntax
+from .timeline import Process, Timeline
+from .verdict import Where
+
+_IDLE = re.compile(r"^(await +)?[\w.]*\b(sleep|join|wait|barrier)\([^\[]*\)$|^pass$")
+_TRACEBACK_LINE = re.compile(r'File "([^"\n]+)", line (\d{1,9}), in (\S+)')
+
+
+@dataclass
+class Site:
+    """The memory that one line added to one process, in one phase."""
+
+    process: Process
+    frame: Frame | None
+    phase: str | None
+    bytes: int = 0
+    visits: int = 0
+    read_bytes: int = 0
+    first_s: float = 0.0
+    last_s: float = 0.0
+
+
+def text_of(timeline: Timeline, frame: Frame) -> str:
+    source = timeline.sources.get(frame.file)
+    return source.text if source else ""
+
+
+def source_of(timeline: Timeline, frame: Frame) -> str:
+    lines = [] if frame.source else text_of(timeline, frame).split("\n")
+    return lines[frame.line - 1].strip() if 0 < frame.line <= len(lines) else frame.source
+
+
+def where_of(timeline: Timeline, frame: Frame | None) -> Where | None:
+    if frame is None:
+        return None
+    source = timeline.sources.get(frame.file)
+    label = source.label if source and source.label else os.path.basename(frame.file)
+    return Where(frame.file, frame.line + (source.offset if source else 0), source_of(timeline, frame), label)
+
+
+def user_frame(frames: list[Frame]) -> Frame | None:
+    return next((frame for frame in frames if frame.user), None)
+
+
+def own_frames(frames: list[Frame]) -> list[Frame]:
+    """A forked worker's stack without the part that it inherited from its parent."""
+    forked = (i for i, frame in enumerate(frames) if frame.function == "_bootstrap" and "process" in frame.file)
+    return frames[: next(forked, len(frames))]
+
+
+def remote_frames(timeline: Timeline, message: str) -> list[Frame]:
+    """The frames of the first traceback that an exception's text quotes, as pools and launchers do."""
+    first = next((part for part in message.split("Traceback (most recent") if _TRACEBACK_LINE.search(part)), "")
+    return [
+        Frame(file, int(line), function, user=file in timeline.sources or is_user_file(file))
+        for file, line, function in reversed(_TRACEBACK_LINE.findall(first)[-40:])
+    ]
+
+
+def statement_at(timeline: Timeline, t: float) -> Frame | None:
+    running = [statement for statement in timeline.statements if statement.t <= t]
+    return Frame(running[-1].file, running[-1].line, "<module>", user=True) if running else None
+
+
+def keeper(timeline: Timeline, frame: Frame) -> Frame | None:
+    line = syntax.keeper_line(text_of(timeline, frame), frame.line)
+    if line is None:
+        return None
+    return frame if line == frame.line else Frame(frame.file, line, frame.function, user=True)
+
+
+def _working_line(timeline: Timeline, frame: Frame | None) -> Frame | None:
+    """A sample that follows an allocation which held the GIL lands on the next line that waits. Step back."""
+    if frame is None or not _IDLE.search(source_of(timeline, frame).partition("  #")[0]):
+        return frame
+    lines = text_of(timeline, frame).split("\n")[: frame.line - 1]
+    for number in range(len(lines), 0, -1):
+        source = lines[number - 1].strip()
+        if re.match(r"(async )?def ", source):
+            break
+        if re.search(r"[(\[*]", source) and not _IDLE.search(source) and not re.match(r"(#|print\b|if |for )", source):
+            return Frame(frame.file, number, frame.function, source, user=True)
+    return None
+
+
+def _last_seen(timeline: Timeline, process: Process, t: float) -> tuple[Frame | None, str | None]:
+    """The line and phase in which the process was last growing."""
+    sightings = [(g.t, g.frame, g.phase) for g in process.growth if g.bytes > 0 and g.frame and g.t <= t + 0.2]
+    for stack in process.stacks:
+        frame = user_frame(stack.frames)
+        if stack.why in ("growth", "rescue") and stack.t <= t + 0.2 and frame is not None:
+            # A stack from outside sees into a call that has not returned, so it outranks a report of the same moment.
+            sightings.append((stack.t + 0.1, frame, phase_of((f.file, f.function) for f in stack.frames)))
+    began = [statement.t for statement in timeline.statements if statement.t <= t] if process.is_kernel else []
+    if began:
+        sightings = [sighting for sighting in sightings if sighting[0] > began[-1] + 0.001]
+    phases = [phase for phase in process.phases if phase.t <= t]
+    current = phases[-1].name if phases else None
+    for _, frame, phase in sorted(sightings, key=lambda sighting: -sighting[0]):
+        if working := _working_line(timeline, frame):
+            return working, phase
+    return (_working_line(timeline, statement_at(timeline, t)) if process.is_kernel else None), current
+
+
+def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -> list[Site]:
+    """Divide a process's growth up to that time among its lines."""
+    sites: dict[object, Site] = {}
+
+    def site_for(frame: Frame | None, phase: str | None, at_s: float) -> Site:
+        key = (frame and (frame.file, frame.line), phase)
+        site = sites.setdefault(key, Site(process, frame, phase, first_s=at_s))
+        site.last_s = at_s
+        return site
+
+    for growth in process.growth:
+        if growth.t <= t + 0.2:
+            frame = growth.frame if growth.visits or growth.bytes < 0 else _working_line(timeline, growth.frame)
+            site = site_for(frame, growth.phase, growth.t)
+            site.bytes += growth.bytes
+            site.visits += growth.visits
+            site.read_bytes += growth.read_bytes
+    freed_bytes = -sum(site.bytes for site in sites.values() if site.bytes < 0)
+    # One line often frees what another made. Take it from the lines that keep nothing, then from all.
+    for spare in (True, False):
+        pool = [s for s in sites.values() if s.bytes > 0 and not (spare and s.frame and keeper(timeline, s.frame))]
+        pool = [site for site in pool if not (spare and site.phase == "importing")]
+        total_bytes = sum(site.bytes for site in pool)
+        taken_bytes = min(freed_bytes, total_bytes)
+        for site in pool:
+            site.bytes -= site.bytes * taken_bytes // total_bytes
+        freed_bytes -= taken_bytes
+    unreported_bytes = grown_bytes - sum(max(0, site.bytes) for site in sites.values())
+    if unreported_bytes > 0:
+        site_for(*_last_seen(timeline, process, t), t).bytes += unreported_bytes
+    return sorted((site for site in sites.values() if site.bytes > 0), key=lambda site: -site.bytes)
+
+
+def heaviest_line(timeline: Timeline, sites: list[Site], kept: bool = False) -> Frame | None:
+    """The line that added most, over all processes. With `kept`, a value counts against the line that stores it."""
+    totals: dict[tuple[str, int], int] = {}
+    frames: dict[tuple[str, int], Frame] = {}
+    for site in sites:
+        if site.frame:
+            stores = keeper(timeline, site.frame) if kept else None
+            frame = stores or site.frame
+            frames[frame.file, frame.line] = frame
+            totals[frame.file, frame.line] = totals.get((frame.file, frame.line), 0) + site.bytes * (3 if stores else 1)
+    return frames[max(totals, key=totals.__getitem__)] if totals else None

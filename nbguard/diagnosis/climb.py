@@ -1,0 +1,135 @@
+"""The way up to the peak, measured once for all the pattern rules: who grew, how fast, and at which lines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..trace.frames import IMPORTING
+from ..units import MIB
+from .blame import Site, sites_of
+from .timeline import Point, Process, Timeline, Usage
+from .trend import Trend, steady_rise
+
+MAX_PROCESSES = 32  # followed through time; the others count with their size at the peak
+LEAK_S = 2.5
+
+
+@dataclass(eq=False)
+class Grower:
+    """One process at the peak."""
+
+    process: Process
+    now: Usage
+    before_bytes: int  # held when the cell began
+    grown_bytes: int  # allocated since
+    copied_bytes: int  # inherited pages that became private
+    times: list[float]
+    usages: list[Usage]
+    sites: list[Site]
+
+    @property
+    def built_bytes(self) -> int:
+        """Growth apart from imports, which every fresh interpreter pays for."""
+        return self.grown_bytes - sum(site.bytes for site in self.sites if site.phase == IMPORTING)
+
+    @cached_property
+    def trend(self) -> Trend | None:
+        sizes = [usage.anon_bytes for usage in self.usages]
+        last = max(range(len(sizes)), key=lambda index: (sizes[index] >= 0.97 * self.now.anon_bytes, -index), default=0)
+        if not sizes or self.times[-1] - self.times[last] > max(2, (self.times[-1] - self.times[0]) / 4):
+            return None
+        last = max(last, max(range(len(sizes)), key=sizes.__getitem__))
+        return steady_rise(self.times[: last + 1], sizes[: last + 1], LEAK_S)
+
+    @property
+    def level_s(self) -> float:
+        """How long it has been at its present size."""
+        floor_bytes = self.now.anon_bytes - max(2 * MIB, self.grown_bytes // 50)
+        lower = [t for t, usage in zip(self.times, self.usages, strict=True) if usage.anon_bytes < floor_bytes]
+        return self.times[-1] - (lower[-1] if lower else self.times[0]) if self.times else 0
+
+    @cached_property
+    def jump(self) -> tuple[int, int]:
+        """The largest request made at once, and how much of it has been touched."""
+        best = (0, 0)
+        for before, after in zip(self.usages, self.usages[1:], strict=False):
+            asked_bytes = after.reserved_bytes - before.reserved_bytes
+            if self.now.reserved_bytes - before.reserved_bytes >= 0.9 * asked_bytes > 0:
+                touched_bytes = min(asked_bytes, self.now.anon_bytes - before.anon_bytes)
+                best = max(best, (asked_bytes, touched_bytes), key=lambda pair: pair[1])
+        return best
+
+
+class Climb:
+    def __init__(self, timeline: Timeline, top: Point) -> None:
+        self.timeline, self.top = timeline, top
+        self.first = timeline.first or top
+        self.points = [point for point in timeline.points if self.first.t <= point.t <= top.t] or [top]
+        self.limit_bytes = timeline.limit_bytes or top.used_bytes
+        usage = top.usage()
+        present = {p.pid: p for p in timeline.processes if p.pid in usage and p.born_s <= top.t + 0.5}
+        at_start = self.first.usage()
+        largest = sorted(present, key=lambda pid: -usage[pid].held_bytes)[:MAX_PROCESSES]
+        self._histories = self._follow(largest)
+        growers = (self._measure(process, usage[pid], at_start.get(pid)) for pid, process in present.items())
+        self.growers = sorted(growers, key=lambda grower: -grower.grown_bytes)
+        self.sites = sorted((site for grower in self.growers for site in grower.sites), key=lambda site: -site.bytes)
+        own_bytes = sum(grower.grown_bytes + grower.copied_bytes for grower in self.growers)
+        self.total_growth_bytes = max(1, top.used_bytes - min(point.used_bytes for point in self.points))
+        self.outside_bytes = max(0, top.used_bytes - sum(grower.now.held_bytes for grower in self.growers))
+        self.own_growth_bytes = max(1, own_bytes)
+
+    def _follow(self, pids: list[int]) -> dict[int, list[tuple[float, Usage]]]:
+        histories: dict[int, list[tuple[float, Usage]]] = {pid: [] for pid in pids}
+        row, usage = None, {}
+        for point in self.points:
+            if point.row is not row:
+                row, usage = point.row, point.usage()
+            for pid in histories.keys() & usage.keys():
+                histories[pid].append((point.t, usage[pid]))
+        return histories
+
+    def _measure(self, process: Process, now: Usage, at_start: Usage | None) -> Grower:
+        history = [(t, usage) for t, usage in self._histories.get(process.pid, ()) if t >= process.born_s - 0.5]
+        birth = process.birth
+        old = at_start is not None and (birth.before if birth else process.is_root)
+        inherited_bytes = birth.inherited_bytes if birth and not old else 0
+        floor_bytes = at_start.anon_bytes if at_start and old else inherited_bytes
+        floor_bytes = min([floor_bytes, *(usage.anon_bytes for _, usage in history if usage.anon_bytes)])
+        grown_bytes = max(0, now.anon_bytes - floor_bytes)
+        copied_bytes = 0
+        if birth and birth.inherited_bytes:
+            private_bytes = now.private_bytes - (at_start.private_bytes if at_start and old else 0)
+            copied_bytes = min(max(0, private_bytes - grown_bytes), birth.inherited_bytes)
+        before_bytes = min(at_start.held_bytes, floor_bytes) if at_start and old else 0
+        sites = sites_of(self.timeline, process, grown_bytes, self.top.t) if history else []
+        times, usages = [t for t, _ in history], [usage for _, usage in history]
+        return Grower(process, now, before_bytes, grown_bytes, copied_bytes, times, usages, sites)
+
+    @cached_property
+    def trend(self) -> Trend | None:
+        return steady_rise([point.t for point in self.points], [point.used_bytes for point in self.points], LEAK_S)
+
+    @property
+    def workers(self) -> list[Grower]:
+        return [
+            g for g in self.growers if g.process.role in ("worker", "loader") and not g.before_bytes > g.grown_bytes
+        ]
+
+    def matters(self, size_bytes: float, share: float = 0.2) -> bool:
+        """Whether so much is a real part of what grew, and not noise beside the limit."""
+        return size_bytes >= max(share * self.total_growth_bytes, self.limit_bytes / 50)
+
+
+def top_before(timeline: Timeline, t: float | None) -> Point | None:
+    """The highest point of the last seconds before a failure; without one, the run's peak."""
+    if t is None:
+        return timeline.peak
+    before = [point for point in timeline.points if point.t <= t + 0.05]
+    recent = [point for point in before if point.t >= max(before[-1].t - 3, timeline.start_s)] or before[-1:]
+    if not recent:
+        return timeline.peak
+    # At the limit the total is flat while Linux reclaims, so the latest such point knows most.
+    highest_bytes = max(point.used_bytes for point in recent)
+    return next(point for point in reversed(recent) if point.used_bytes >= 0.995 * highest_bytes)

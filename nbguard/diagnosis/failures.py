@@ -1,0 +1,171 @@
+"""Which processes ended abnormally, and which of them failed first rather than followed."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ..trace import records as r
+from ..units import GIB
+from .messages import Clue, read_messages
+from .timeline import Process, Timeline
+
+# Linux's numbers: a trace may be read on another system.
+SIGNALS = {1: "SIGHUP", 2: "SIGINT", 3: "SIGQUIT", 4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
+SIGNALS |= {9: "SIGKILL", 10: "SIGUSR1", 11: "SIGSEGV", 12: "SIGUSR2", 13: "SIGPIPE", 14: "SIGALRM", 15: "SIGTERM"}
+SIGNALS |= {24: "SIGXCPU", 25: "SIGXFSZ", 31: "SIGSYS"}
+CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS")
+AFTERMATH_S = 60  # launchers wait 30 s between SIGTERM and SIGKILL before they report
+
+_STOPS = ("KeyboardInterrupt", "SystemExit", "SignalException", "CancelledError")
+_RELAYS = re.compile(
+    r"Broken\w*(Pool|Executor|Pipe|Barrier)|Process(Exited|Raised)Exception|ChildFailedError|CalledProcessError"
+    r"|TerminatedWorkerError|WorkerLost|EOFError|ConnectionResetError"
+)
+_RELAYED = re.compile(r"DataLoader worker \(pid|subprocesses has abruptly died|Connection (closed|reset) by peer")
+
+
+@dataclass
+class Ending:
+    """One process's failure. A `weak` one may be a mere reaction to another."""
+
+    process: Process
+    t: float
+    signal: str | None = None
+    error: r.Error | None = None
+    oom: bool = False  # Linux counted an OOM kill just before
+    weak: bool = False
+
+
+def signal_name(number: int) -> str:
+    return SIGNALS.get(number, f"signal {number}")
+
+
+def error_text(error: r.Error) -> str:
+    return f"{error.type}: {error.message}" if error.message else error.type
+
+
+def clues_in(*texts: str) -> list[Clue]:
+    return read_messages(line for text in texts for line in text.splitlines())
+
+
+def failure_clues(timeline: Timeline) -> list[Clue]:
+    """What the launcher's exception and the saved stderr say."""
+    errors = timeline.root.errors[-1:] if timeline.root else []
+    return clues_in(*map(error_text, errors), *(output.text for output in timeline.outputs[-3:]))
+
+
+def follows_another(error: r.Error) -> bool:
+    """Whether the exception only reports that some other process failed."""
+    if _RELAYS.search(error.type) or _RELAYED.search(error.message):
+        return True
+    clues = clues_in(error_text(error))
+    return any(c.consequence for c in clues) and all(c.consequence or c.cause in ("exception", "hang") for c in clues)
+
+
+def fatal_stack(process: Process) -> r.Stack | None:
+    return next((stack for stack in process.stacks if stack.why == "fatal"), None)
+
+
+def _signal_of(process: Process, clues: list[Clue]) -> str | None:
+    """Before Linux 6.15 an exit code is often lost, so the fault handler and the launcher are asked too."""
+    if process.code is not None and process.code < 0:
+        return signal_name(-process.code)
+    if (stack := fatal_stack(process)) and stack.signal:
+        return signal_name(stack.signal)
+    if process.code is not None:
+        return None
+    for clue in clues:
+        same_rank = clue.pid is None and clue.rank is not None and clue.rank == process.rank
+        if clue.signal and (clue.pid == process.pid or same_rank):
+            return clue.signal
+    return signal_name(process.signalled[-1].signal) if process.signalled and process.signalled[-1].signal else None
+
+
+def was_stopped_by_run(process: Process, signal: str | None) -> bool:
+    return any(sent.pid != process.pid and signal_name(sent.signal) == signal for sent in process.signalled)
+
+
+def _oom_victims(timeline: Timeline, signals: dict[Process, str | None]) -> dict[Process, float]:
+    """Match each counted kill with a death."""
+    victims: dict[Process, float] = {}
+    for oom in timeline.ooms[:100]:
+        suspects = [
+            process
+            for process, signal in signals.items()
+            if process not in victims and (signal == "SIGKILL" or process.code is None)
+            if signal not in CRASHES and process.born_s <= oom.t + 0.5
+            # A process takes about a second for each 4 GiB to give its memory back and die.
+            if -0.5 <= (process.ended_s or 0) - oom.t <= 3 + process.peak_bytes / (4 * GIB)
+        ]
+        suspects.sort(key=lambda p: (was_stopped_by_run(p, signals[p]), signals[p] != "SIGKILL", -p.peak_bytes))
+        if timeline.limit and timeline.limit.counter != "cgroup" and not under_pressure(timeline, oom.t):
+            continue  # the host's counter also counts other people's containers
+        victims.update((process, min(oom.t, process.ended_s or oom.t)) for process in suspects[: max(1, oom.kills)])
+    return victims
+
+
+def under_pressure(timeline: Timeline, t: float) -> bool:
+    """Whether memory was at an enforced limit, or would have reached it within a few more samples."""
+    limit_bytes = timeline.limit_bytes
+    before = [point for point in timeline.points if point.t <= t + 0.05]
+    if not limit_bytes or not before or (timeline.limit and timeline.limit.source == "option"):
+        return False
+    recent = [point for point in before if point.t >= before[-1].t - 3]
+    top = max(recent, key=lambda point: point.used_bytes)
+    earlier = next(point for point in recent if point.t >= top.t - 1)
+    rise_bytes = top.used_bytes - earlier.used_bytes
+    return top.used_bytes >= 0.92 * limit_bytes or (
+        top.used_bytes >= 0.6 * limit_bytes and top.used_bytes + rise_bytes >= limit_bytes and top.t >= t - 1.5
+    )
+
+
+def _ending(process: Process, signal: str | None, root_error: r.Error | None) -> Ending | None:
+    ended_s = process.ended_s
+    errors = [error for error in process.errors if not error.type.endswith(_STOPS)]
+    # An exception that a pool sent back counts only if the cell then raised it.
+    raised = [e for e in errors if e.fatal or (root_error and e.message[:80] in root_error.message and e.type)]
+    raised = [e for e in raised if e.fatal or (root_error and e.type.rpartition(".")[2] in error_text(root_error))]
+    error = raised[0] if raised else None
+    if error and not (weak := follows_another(error) or error.type.endswith("BrokenPipeError")):
+        return Ending(process, error.t, signal if signal in CRASHES else None, error)
+    if signal and ended_s is not None and signal not in ("SIGINT", "SIGPIPE"):
+        weak = was_stopped_by_run(process, signal) or signal not in (*CRASHES, "SIGKILL")
+        if not (weak and error):
+            return Ending(process, ended_s, signal, weak=weak or error is not None)
+    if error:
+        return Ending(process, error.t, error=error, weak=True)
+    if process.code and process.code > 0 and ended_s is not None and process.role in ("worker", "loader"):
+        return Ending(process, ended_s, weak=True)
+    return None
+
+
+def endings(timeline: Timeline) -> list[Ending]:
+    """Every abnormal end, those that can be a first failure first, then by time."""
+    root = timeline.root
+    root_error = root.errors[-1] if root and root.errors else None
+    dead = [process for process in timeline.processes if process.ended_s is not None]
+    clues = failure_clues(timeline) if any(process.code is None for process in dead) else []
+    signals = {process: _signal_of(process, clues) for process in dead}
+    victims = _oom_victims(timeline, signals)
+    found = [Ending(process, t, "SIGKILL", oom=True) for process, t in victims.items()]
+    for process in timeline.processes:
+        if process not in victims and (ending := _ending(process, signals.get(process), root_error)):
+            # A parent that re-raises or exits like its child, as shells and launchers do, is not the origin.
+            ending.weak |= process.role == "other" and not process.is_root and ending.signal is None
+            found.append(ending)
+    return sorted(found, key=lambda ending: (ending.weak, ending.t, not ending.oom))
+
+
+def failed_processes(timeline: Timeline) -> list[Process]:
+    """The processes that failed by themselves, the first one first."""
+    strong = [ending for ending in endings(timeline) if not ending.weak]
+    return [
+        ending.process
+        for ending in strong
+        if ending is strong[0]
+        or ending.oom
+        or ending.signal in CRASHES
+        or (ending.error and not ending.process.is_root)
+        if ending.signal or not ending.process.is_kernel
+    ]

@@ -1,0 +1,115 @@
+"""Whether a running job is heading for the limit, and when it gets there. Called for every live frame."""
+
+from __future__ import annotations
+
+from ..trace.frames import IMPORTING
+from ..units import format_duration, format_size
+from .activity import LOADING, activity, planned_bytes
+from .blame import Site
+from .timeline import Point, Process, Timeline
+from .trend import Trend, steady_rise
+from .verdict import Forecast
+
+STEADY_S = 3
+WARN_SHARE = 0.4  # of the headroom that the rise began with
+HORIZON_S = 24 * 3600
+
+
+def forecast(timeline: Timeline) -> Forecast | None:
+    limit_bytes = timeline.limit_bytes
+    points = [point for point in timeline.points if point.t >= timeline.start_s]
+    if not limit_bytes or not points:
+        return None
+    return _ranks_in_turn(timeline, points, limit_bytes) or _steady_growth(timeline, points, limit_bytes)
+
+
+def _steady_growth(timeline: Timeline, points: list[Point], limit_bytes: int) -> Forecast | None:
+    trend = steady_rise([point.t for point in points], [point.used_bytes for point in points], STEADY_S)
+    if trend is None:
+        return None
+    now_s = points[-1].t
+    during = [point for point in points if point.t >= trend.since_s]
+    # A sawtooth dies at a crest, so the time left is counted from the crests.
+    level_bytes = max(
+        point.used_bytes + trend.rate_bytes_per_s * (now_s - point.t) for point in during[len(during) * 3 // 4 :]
+    )
+    earlier_peak_bytes = max((point.used_bytes for point in points if point.t < trend.since_s), default=0)
+    seconds_left = max(0, limit_bytes - level_bytes) / trend.rate_bytes_per_s
+    gone = trend.bytes / max(1, trend.bytes + limit_bytes - level_bytes)
+    if gone < 0.02 or seconds_left > HORIZON_S or _will_end(timeline, trend, limit_bytes):
+        return None
+    if level_bytes < min(1.05 * earlier_peak_bytes, limit_bytes) and _rose_before(points, trend, earlier_peak_bytes):
+        return None
+    text, step, warn = f"out of RAM in about {format_duration(seconds_left)}", None, gone >= WARN_SHARE
+    trainer = max(timeline.processes, key=lambda process: len(process.steps), default=None)
+    steps = [step for step in trainer.steps[-200:] if step.t >= trend.since_s] if trainer else []
+    if len(steps) > 2 and steps[-1].step > steps[0].step and 0 < steps[-1].t - steps[0].t > now_s - steps[-1].t:
+        pace = (steps[-1].step - steps[0].step) / (steps[-1].t - steps[0].t)
+        step, total = int(steps[-1].step + pace * (seconds_left + now_s - steps[-1].t)), steps[-1].total
+        if total and step >= total:
+            return None
+        step = round(step, 2 - len(str(step)))
+        text += f", near step {step:,}" + (f" of {total:,}" if total else "")
+        # An allocator warming up also rises evenly for a while, so a small rise has to last.
+        warn |= total is not None and (gone >= 0.1 or trend.seconds >= 300)
+    return Forecast(text, warn, seconds_left, step)
+
+
+def _rose_before(points: list[Point], trend: Trend, peak_bytes: int) -> bool:
+    """Whether the earlier peak was the crest of such a ramp, and not a short spike while loading."""
+    floor_bytes = min(point.used_bytes for point in points if point.t >= trend.since_s)
+    high = [p.t for p in points if p.t < trend.since_s and p.used_bytes > (floor_bytes + peak_bytes) / 2]
+    return bool(high) and high[-1] - high[0] >= min(trend.seconds / 4, STEADY_S / 2)
+
+
+def _will_end(timeline: Timeline, trend: Trend, limit_bytes: int) -> bool:
+    """Whether most of the rise is loading, or comes from a loop that ends before the limit."""
+    sites: dict[object, Site] = {}
+    recent_s = timeline.now_s - max(STEADY_S, trend.seconds / 3)
+    for process in (process for process in timeline.processes if process.ended_s is None):
+        for growth in (growth for growth in process.growth[-12:] if growth.t >= recent_s and growth.bytes > 0):
+            key = (process.pid, growth.frame and growth.frame.line, growth.phase)
+            site = sites.setdefault(key, Site(process, growth.frame, growth.phase))
+            site.bytes += growth.bytes
+            site.visits += growth.visits
+            site.read_bytes += growth.read_bytes
+    largest = sorted(sites.values(), key=lambda site: -site.bytes)[:8]
+    if not largest:
+        return any(p.phases and p.phases[-1].name in LOADING for p in timeline.processes if p.ended_s is None)
+    half_bytes = sum(site.bytes for site in largest) / 2
+    if sum(site.bytes for site in largest if activity(timeline, site) in LOADING) > half_bytes:
+        return True
+    plans = [(site.bytes, planned) for site in largest if (planned := planned_bytes(timeline, site))]
+    base_bytes = timeline.points[-1].used_bytes - trend.bytes
+    return sum(size for size, _ in plans) > half_bytes and base_bytes + sum(plan for _, plan in plans) < limit_bytes
+
+
+def _ranks_in_turn(timeline: Timeline, points: list[Point], limit_bytes: int) -> Forecast | None:
+    """Ranks load one after another, and those that have finished show that the rest cannot fit."""
+    ranks = [p for p in timeline.processes if p.ended_s is None and p.role == "worker" and p.rank is not None]
+    if len(ranks) < 2 or any(process.steps for process in ranks):
+        return None
+    earlier = next((point for point in reversed(points) if point.t <= points[-1].t - 0.3), points[0])
+    now, before = _built(ranks, points[-1]), _built(ranks, earlier)
+    each_bytes = max(now.values(), default=0)
+    loaded = [p for p, size_bytes in now.items() if size_bytes >= 0.9 * each_bytes]
+    settled = [p for p in loaded if p in before and abs(now[p] - before[p]) <= each_bytes / 50]
+    if len(loaded) < 2 or not settled or each_bytes < limit_bytes / 50:
+        return None
+    count = max(len(ranks), *(process.identity.local_ranks or 0 for process in ranks))
+    waiting = [size_bytes for size_bytes in now.values() if size_bytes < 0.9 * each_bytes] + [0] * (count - len(ranks))
+    needed_bytes = points[-1].used_bytes + sum(each_bytes - size_bytes for size_bytes in waiting)
+    stirred = next((point for point in points if point.t >= points[-1].t - 120), points[0])
+    if needed_bytes <= limit_bytes or not waiting or points[-1].used_bytes - stirred.used_bytes < each_bytes / 2:
+        return None
+    text = f"{len(loaded)} of {count} ranks have loaded {format_size(each_bytes)} each: all of them need about "
+    return Forecast(f"{text}{format_size(needed_bytes)}, and the limit is {format_size(limit_bytes)}", warn=True)
+
+
+def _built(ranks: list[Process], point: Point) -> dict[Process, int]:
+    usage, built = point.usage(), {}
+    for process in (process for process in ranks if process.pid in usage):
+        imported_bytes = sum(growth.bytes for growth in process.growth[:100] if growth.phase == IMPORTING)
+        inherited_bytes = process.birth.inherited_bytes if process.birth else 0
+        built[process] = max(0, usage[process.pid].anon_bytes - inherited_bytes - imported_bytes)
+    return built

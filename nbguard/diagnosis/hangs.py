@@ -1,0 +1,91 @@
+"""Whether the processes of a stopped run were waiting for each other."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from ..trace.records import Frame, Stack
+from ..units import format_duration
+from .blame import own_frames, source_of
+from .timeline import Process, Timeline
+
+HANG_S = 10
+_PACKAGES = re.compile(r"/(torch/distributed|torch_xla|accelerate|deepspeed/comm|horovod|mpi4py)/")
+_COLLECTIVE = re.compile(
+    r"(monitored_)?barrier|all_?(reduce|gather|to_all)\w*|reduce\w*|broadcast\w*|(gather|scatter)\w*|i?(send|recv)\w*"
+    r"|rendezvous|mesh_reduce|save|wait_for_everyone|init_process_group|new_group"
+)
+_WAITS = re.compile(r"\.(acquire|wait|get|put|join|recv\w*|result)\(|^with .*(lock|mutex|sem)", re.IGNORECASE)
+
+
+@dataclass
+class Wait:
+    process: Process
+    since_s: float
+    doing: str
+    frames: list[Frame] = field(default_factory=list)
+    collective: bool = False
+
+
+def _last_stall(process: Process, t: float) -> Stack | None:
+    """The stall that the process was in at that time. The signal that ends a run also makes its processes move."""
+    stall = None
+    for stack in process.stacks:
+        if stack.why in ("blocked", "still") and stack.since < t - 1:
+            stall = stack
+        elif stack.why == "moved" and stack.t < t - 1:
+            stall = None
+    return stall
+
+
+def _collective(timeline: Timeline, process: Process, stall: Stack) -> str | None:
+    frames = own_frames(stall.frames)
+    for frame in reversed(frames):
+        if _PACKAGES.search(frame.file) and _COLLECTIVE.fullmatch(frame.function):
+            return frame.function
+    if stall.why == "blocked" and process.rank is not None and any(f.function == "backward" for f in frames):
+        return "backward"  # DistributedDataParallel waits here for the other ranks' gradients
+    user = next((frame for frame in frames if frame.user), None)
+    return "barrier" if user and re.search(r"barrier\w*\.wait\(", source_of(timeline, user), re.IGNORECASE) else None
+
+
+def _stopped_s(timeline: Timeline, ranks: list[Process]) -> float:
+    """When the waiting was broken off: by a timeout, by a signal, or at the run's end."""
+    end_s = timeline.end.t if timeline.end else timeline.now_s
+    broken = [error.t for process in timeline.processes for error in process.errors if error.fatal]
+    broken += [p.ended_s for p in ranks if p.ended_s is not None and p.code != 0 and _last_stall(p, p.ended_s)]
+    return min([end_s, *(t for t in broken if t >= end_s - 45)])
+
+
+def find_hang(timeline: Timeline) -> list[Wait]:
+    """Where each rank waits, those inside a collective first; nothing if any rank was still working."""
+    ranks = [process for process in timeline.processes if process.role == "worker"]
+    t = _stopped_s(timeline, ranks)
+    waits, stuck = [], False
+    for process in (process for process in ranks if process.alive_at(t - 1)):
+        stall = _last_stall(process, t)
+        name = _collective(timeline, process, stall) if stall else None
+        # NCCL spins while it waits, so using CPU inside a collective is no sign of progress.
+        if stall is None or (stall.why == "still" and not name) or t - stall.since < HANG_S / 2:
+            return []
+        doing = f"waited {format_duration(t - stall.since)} " + (f"in {name}()" if name else "outside any collective")
+        waits.append(Wait(process, stall.since, doing, own_frames(stall.frames), name is not None))
+        stuck |= t - stall.since >= HANG_S
+    if not stuck or not (any(wait.collective for wait in waits) or _deadlocked(timeline, waits, t)):
+        return []
+    waits.sort(key=lambda wait: (not wait.collective, wait.process.rank or 0))
+    parents = {wait.process.parent for wait in waits}
+    gone = [p for p in ranks if p.rank is not None and p.parent in parents and (p.ended_s or t) < t - 1]
+    newest = min(wait.process.born_s for wait in waits) - 5
+    return waits + [Wait(p, p.ended_s or t, "had already exited") for p in gone if p.born_s >= newest]
+
+
+def _deadlocked(timeline: Timeline, waits: list[Wait], t: float) -> bool:
+    """Workers wait on a lock or a queue in the user's own code, and their parent waits too, with no sleep to end."""
+    lines = [source_of(timeline, user) for wait in waits if (user := next((f for f in wait.frames if f.user), None))]
+    stall = _last_stall(timeline.root, t) if timeline.root else None
+    if not lines or not stall or stall.why != "blocked" or not stall.frames:
+        return False
+    sleeping = "sleep" in source_of(timeline, stall.frames[0])
+    return not sleeping and all(_WAITS.search(line) and "requests." not in line for line in lines)
