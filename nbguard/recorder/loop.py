@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..trace import folders
-from ..trace.spool import Spool
+from ..trace.spool import NOTABLE, QUIET, UNWRITTEN, Spool
 from ..trace.tail import read_tail
 from ..units import GIB
 from . import devices, limits
@@ -39,6 +39,7 @@ class Recorder:
         self.witness: int | None = config["witness"]
         self.row: list[int] = []
         self.written_s = -1.0
+        self.notable = False
 
         self.tree = Tree(processes, config["root"], config["token"], self.emit)
         self.tree.own.update([self.witness] if self.witness else [])
@@ -54,6 +55,7 @@ class Recorder:
             self.rescuer = Rescuer(self.tree, self.stacks, self.spool, self.emit, config["rescue_signal"])
 
     def emit(self, kind: str, **fields: object) -> None:
+        self.notable |= kind in ("oom", "exit", "rescue") and fields.get("code") != 0
         self.output.put({"k": kind, "t": self.spool.now(), **fields})
 
     def _find_limit(self) -> None:
@@ -113,6 +115,7 @@ class Recorder:
         held_bytes, machine_bytes = self.held_bytes(), self.machine.used()
         used_bytes = machine_bytes if self.limit is self.machine else held_bytes
         headroom_bytes = self.limit.bytes - used_bytes
+        self.notable |= headroom_bytes < self.limit.bytes / 5
         shm_used, shm_total = shm_bytes() or (0, 0)
         urgent = bool(ready) or (self.rescuer is not None and headroom_bytes < self.limit.bytes / 10)
         self._write_sample(used_bytes, shm_used, urgent and used_bytes > 0)
@@ -165,6 +168,7 @@ class Recorder:
         if kind == "end" and record.get("final", True):
             self.end = record
         else:
+            self.notable |= kind in ("exit", "error")
             self.output.put(record)
 
     def _greet(self, hello: dict[str, Any]) -> None:
@@ -175,7 +179,9 @@ class Recorder:
             self.emit("birth", t=hello["t"], pid=pid, ppid=hello["ppid"], command=hello["command"])
             self.emit("death", t=hello["t"], pid=pid)
             self.stacks.after_death(pid)
-        self.emit("identity", t=hello["t"], pid=pid)
+        member = self.tree.members.get(pid)
+        if not hello["forked"] or (member and member.status.forked):  # a fork may since have become `sh`
+            self.emit("identity", t=hello["t"], pid=pid)
 
     def _owner_is_gone(self) -> bool:
         if self.config["root"] in self.tree.members:
@@ -240,4 +246,4 @@ def main(config: dict[str, Any]) -> None:
         command, environment = _python(config, "nbguard.report.saved", config["folder"], *log)
         signal.alarm(60)  # survives the exec, so that the log is released even if the folder hangs
         os.execve(command[0], command, environment)
-    os._exit(2 if recorder.output.failed else 0)
+    os._exit(UNWRITTEN if recorder.output.failed else NOTABLE if recorder.notable else QUIET)

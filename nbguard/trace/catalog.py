@@ -12,11 +12,10 @@ from pathlib import Path
 
 from ..errors import NbguardError
 from . import folders, machine
+from .folders import KEEP_BYTES, KEEP_RUNS
 from .reader import TraceReader, parse
 from .records import End, Header
 
-KEEP_RUNS = 100
-KEEP_BYTES = 500 << 20
 KEEP_JOBS_S = 7 * 24 * 3600
 # A recorder writes ten times a second; this leaves room for NFS attribute caching and clock skew.
 SILENT_S = 120

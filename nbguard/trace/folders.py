@@ -12,6 +12,8 @@ TRACE, SEEN = "trace.jsonl", "seen"
 REPORT_HTML, REPORT_TEXT, VERDICT = "report.html", "report.txt", "verdict.html"
 OWN_FILES = (SEEN, REPORT_HTML, REPORT_TEXT, VERDICT, TRACE + ".new", TRACE)
 SCRATCH_PREFIX = "nbguard-scratch-"
+KEEP_RUNS = 100
+KEEP_BYTES = 500 << 20
 _pinned: list[str] = []
 
 

@@ -13,6 +13,8 @@ from contextlib import suppress
 FILE = "events"
 RESCUE_FILE = "rescue"
 VARIABLE = "NBGUARD_PROBE"
+# The recorder's exit codes. After a quiet run, `nbguard run` need not load the code that makes reports.
+QUIET, UNWRITTEN, NOTABLE = 0, 2, 3
 
 
 def fault_file(scratch: str, pid: int) -> str:

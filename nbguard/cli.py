@@ -1,0 +1,112 @@
+"""The `nbguard` command. Each subcommand imports what it needs, so that `nbguard run` stays small."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from . import __version__
+from .errors import NbguardError
+from .options import Options, add_run_options, join_sizes
+
+if TYPE_CHECKING:
+    from .report.model import Report
+
+_RUN_HELP = "a run's id, name, folder or trace file"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbguard", description="Watch host RAM per process, and explain deaths.")
+    parser.add_argument("--version", action="version", version=f"nbguard {__version__}")
+    commands = parser.add_subparsers(dest="action", required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="guard a program", usage="nbguard run [options] -- COMMAND")
+    add_run_options(run)
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
+
+    report = commands.add_parser("report", help="explain a run, finished or in progress")
+    report.add_argument("run", nargs="?", metavar="RUN", help=f"{_RUN_HELP} (default: the latest)")
+    explain = commands.add_parser("explain", help="read the log or notebook of an unguarded run")
+    explain.add_argument("file", metavar="FILE", help="a log, an .ipynb, or - for standard input")
+    compare = commands.add_parser("compare", help="show whether a fix worked")
+    compare.add_argument("before", metavar="A", help=_RUN_HELP)
+    compare.add_argument("after", metavar="B", help=_RUN_HELP)
+    for command in (report, explain, compare):
+        form = command.add_mutually_exclusive_group()
+        form.add_argument("--html", metavar="FILE", help="write a self-contained page")
+        if command is not compare:
+            form.add_argument("--json", action="store_true", help="print one JSON object")
+
+    commands.add_parser("list", help="list saved runs")
+    commands.add_parser("demo", help="watch a small job run out of memory, be rescued, and be fixed")
+    return parser
+
+
+def _write_page(path: str, html: str) -> None:
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(html)
+    except OSError as error:
+        raise NbguardError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _report(arguments: argparse.Namespace) -> Report:
+    if arguments.action == "report":
+        from .report.saved import open_report
+
+        return open_report(arguments.run)
+    from .explain import explain
+    from .report.model import Report
+
+    return Report(explain(arguments.file), [])
+
+
+def _act(arguments: argparse.Namespace) -> int:
+    if arguments.action == "run":
+        from .command import exit_like, run_command
+
+        command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+        if not command:
+            raise NbguardError("no command to run. Write it after --, as in `nbguard run -- python train.py`")
+        return exit_like(run_command(command, Options(arguments.limit, arguments.name, rescue=arguments.rescue)))
+    if arguments.action == "demo":
+        from .demo import demo
+
+        return demo()
+    from .report.compare import compare
+    from .report.saved import list_runs, open_report
+
+    if arguments.action == "list":
+        print(list_runs().to_text())
+        return 0
+    comparing = arguments.action == "compare"
+    page = compare(open_report(arguments.before), open_report(arguments.after)) if comparing else _report(arguments)
+    if arguments.html:
+        _write_page(arguments.html, page.to_html())
+    elif getattr(arguments, "json", False) and hasattr(page, "to_dict"):
+        print(json.dumps(page.to_dict(), indent=2))
+    else:
+        print(page.to_text())
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status = _act(_parser().parse_args(join_sizes(sys.argv[1:] if argv is None else argv)))
+        sys.stdout.flush()
+        return status
+    except NbguardError as error:
+        from .trace.privacy import printable
+
+        print(f"nbguard: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except KeyboardInterrupt:
+        return 130

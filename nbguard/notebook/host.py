@@ -1,0 +1,82 @@
+"""Where this kernel runs, and for which notebook. The quirks of front ends and platforms are all here."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+
+def current_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+def kernel_of(shell: Any) -> Any:
+    kernel = getattr(shell, "kernel", None)
+    return kernel if getattr(kernel, "session", None) else None
+
+
+def platform() -> str | None:
+    if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # first, because Kaggle's image is built on Colab's
+        return "kaggle"
+    return "colab" if "COLAB_RELEASE_TAG" in os.environ else None
+
+
+def identity(shell: Any) -> dict[str, str | None]:
+    """What stays the same for one notebook when its kernel restarts."""
+    kernel = kernel_of(shell)
+    if kernel is None:
+        return {"notebook": "terminal" if shell else None, "kernel": None, "platform": platform()}
+    # A hosted machine runs one notebook, and a new session there has a new kernel.
+    notebook = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME") or platform()
+    connection = getattr(kernel.parent, "connection_file", None) or str(os.getpid())
+    return {"notebook": notebook and str(notebook), "kernel": Path(connection).stem, "platform": platform()}
+
+
+def is_batch(shell: Any) -> bool:
+    """papermill and nbconvert do not offer `input()`; every interactive front end does."""
+    kernel = kernel_of(shell)
+    unattended = kernel is not None and not getattr(kernel, "_allow_stdin", True)
+    return unattended or os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch"
+
+
+def default_view(shell: Any) -> str:
+    if kernel_of(shell) is None:
+        return "text"
+    # Colab is reported not to refresh widgets from a thread, and a batch run keeps none.
+    return "html" if platform() == "colab" or is_batch(shell) else "widget"
+
+
+def log_descriptor() -> int:
+    """The stderr that the kernel was started with, which is a batch run's log."""
+    return getattr(sys.stderr, "_original_stdstream_copy", None) or 2
+
+
+def streams_reach_log() -> bool:
+    with suppress(OSError):
+        return b"--log-output" in Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
+    return False
+
+
+def captures_stderr(shell: Any) -> bool:
+    """Whether ipykernel already pipes descriptor 2 through a thread, so that one more changes nothing."""
+    piped = hasattr(sys.stderr, "_original_stdstream_copy") and stat.S_ISFIFO(os.fstat(2).st_mode)
+    return piped and kernel_of(shell) is not None and hasattr(os, "splice")
+
+
+def files_url(path: str) -> str | None:
+    """The address of a file on the Jupyter server that started this kernel, if it serves that file."""
+    with suppress(OSError, ValueError, KeyError, ImportError):
+        from jupyter_core.paths import jupyter_runtime_dir
+
+        server = json.loads(Path(jupyter_runtime_dir(), f"jpserver-{os.environ['JPY_PARENT_PID']}.json").read_text())
+        relative = Path(path).resolve().relative_to(Path(server["root_dir"]).resolve())
+        if not any(part.startswith(".") for part in relative.parts):  # the server refuses hidden files
+            return f"{server['base_url']}files/{quote(relative.as_posix())}"
+    return None

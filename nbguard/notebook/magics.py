@@ -1,0 +1,109 @@
+"""`%%guard` and `%guard`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.display import display
+
+from ..errors import Faults, NbguardError
+from ..options import VIEWS, Options, Parser, add_run_options, join_sizes
+from ..report.compare import compare
+from ..report.holders import top
+from ..report.saved import list_runs, open_report
+from ..trace import folders
+from ..trace.records import Holder
+from .cells import Cells
+from .notice import show_unseen
+
+_ACTIONS = {
+    "report [RUN]": "the verdict on a run (default: the latest)",
+    "list": "saved runs",
+    "compare A B": "overlay two runs, to see whether a fix worked",
+    "top": "the variables, outputs and tracebacks that hold the most memory",
+    "on [options]": "guard every following cell, unseen until there is danger",
+    "off": "stop that",
+}
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="%%guard", add_help=False, allow_abbrev=False)
+    add_run_options(parser)
+    parser.add_argument("--view", choices=VIEWS, help="how to show the run (default: what suits the front end)")
+    parser.add_argument(
+        "--stop-trainer", action="store_true", help="checkpoint and stop a Trainer that a leak will not let finish"
+    )
+    return parser
+
+
+def _options(words: list[str]) -> Options:
+    parsed: argparse.Namespace = _parser().parse_args(join_sizes(words))
+    return Options(parsed.limit, parsed.name, parsed.view, parsed.rescue, parsed.stop_trainer)
+
+
+def _help() -> str:
+    actions = "\n".join(f"  %guard {action:14} {meaning}" for action, meaning in _ACTIONS.items())
+    return (
+        "Watch this cell's host RAM per process, and explain it if a worker or the kernel dies.\n\n"
+        f"{_parser().format_help()}\nAs a line magic:\n{actions}\n\n"
+        "After the kernel has died, `%load_ext nbguard` shows what happened."
+    )
+
+
+def _act(cells: Cells, action: str, words: list[str], file: str) -> Any:
+    """Do what the line asks, and return the page to show, if any."""
+    match action, words:
+        case "cell", _:
+            cells.begin(_options(words), "cell", file)
+        case "on", _:
+            cells.turn_on(_options(words))
+        case "off", []:
+            cells.turn_off()
+        case "report", [] | [_]:
+            return open_report(words[0] if words else None)
+        case "list", []:
+            return list_runs()
+        case "compare", [before, after]:
+            return compare(open_report(before), open_report(after))
+        case "top", []:
+            from ..probes.holders import largest
+
+            return top([Holder(**holder) for holder in largest(cells.shell.user_ns, budget_s=0.5, count=20)])
+        case _:
+            raise NbguardError(f"%guard takes one of: {', '.join(_ACTIONS)}. To guard a cell, begin it with %%guard")
+    return None
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    folders.pin_runs_folder()
+    cells = shell._nbguard_cells = Cells(shell)
+
+    def guard(line: str, cell: str | None = None) -> None:
+        if cell is not None:  # called as a function, as in an exported script; a typed cell never gets here
+            shell.run_cell(f"%%guard {line}\n{cell}").raise_error()
+            return
+        try:
+            action, *words = shlex.split(line, comments=True) or [""]
+            page = _act(cells, action, words, sys._getframe(2).f_code.co_filename)
+        except (NbguardError, ValueError) as error:
+            raise UsageError(str(error)) from None
+        if page is not None:
+            display({"text/html": page._repr_html_(), "text/plain": page.to_text()}, raw=True)
+
+    guard.__doc__ = _help()
+    shell.register_magic_function(guard, "line_cell")
+    cells.install()
+    with Faults().contained("look for an earlier death"):
+        show_unseen(shell)
+
+
+def unload(shell: Any) -> None:
+    if cells := vars(shell).pop("_nbguard_cells", None):
+        cells.uninstall()
+        for kind in ("line", "cell"):
+            shell.magics_manager.magics[kind].pop("guard", None)

@@ -1,0 +1,41 @@
+"""After a restart: shows this notebook's unseen death, once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from IPython.display import display
+
+from ..report.saved import open_report, save_reports
+from ..trace import folders, machine
+from ..trace.catalog import SavedRun, saved_runs
+from . import host
+
+
+def _is_ours(run: SavedRun, identity: dict[str, str | None]) -> bool:
+    header = run.header
+    if header.mode == "command":
+        return False
+    if header.kernel and header.kernel == identity["kernel"]:
+        return True
+    if header.notebook or identity["notebook"]:
+        return header.notebook == identity["notebook"]
+    # Neither has a name. After a reboot no other notebook is left to claim the death.
+    return header.kernel is not None and header.boot != machine.boot_id() and header.host == machine.host_name()
+
+
+def show_unseen(shell: Any) -> None:
+    identity = host.identity(shell)
+    deaths = [run for run in saved_runs() if _is_ours(run, identity) and run.unseen_death]
+    if not deaths:
+        return
+    report = open_report(deaths[-1].folder)
+    if report.outcome == "kernel-died":
+        display({"text/html": report._repr_html_(), "text/plain": report.to_text()}, raw=True)
+    for run in deaths:
+        run.mark_seen()
+        run.remove_scratch()
+    if len(deaths) > 1:
+        print(f"{len(deaths) - 1} earlier unseen death(s) of this notebook are under %guard list.")
+    if not (deaths[-1].folder / folders.REPORT_HTML).exists():
+        save_reports(deaths[-1].folder, report)

@@ -1,0 +1,78 @@
+"""Charges each change in this process's anonymous memory to the user's line that caused it."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+
+Site = tuple[str, int, str]  # file, line, function
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+def read_numbers(path: str) -> list[int]:
+    """The numbers in a small /proc file; none where it is missing."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return [int(word) for word in os.read(descriptor, 256).split() if word.isdigit()]
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return []
+
+
+def anon_bytes() -> int:
+    pages = read_numbers("/proc/self/statm")
+    return (pages[1] - pages[2]) * _PAGE_BYTES if pages else 0
+
+
+class Charge:
+    __slots__ = ("bytes", "site", "visit")
+
+    def __init__(self, site: Site | None, visit: int) -> None:
+        self.site, self.visit, self.bytes = site, visit, 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.level_bytes = anon_bytes()
+        self.site: Site | None = None
+        self.unreported: dict[Site | None, list[int]] = {}  # bytes and visits
+        self._visit = 0
+        self._recent: deque[Charge] = deque(maxlen=16)
+
+    def enter(self, site: Site | None) -> None:
+        """The tracer saw execution move to this line: what happened until now is the previous line's."""
+        if site != self.site:
+            self.settle(traced=True)
+            self.site = site
+            self._visit += 1
+
+    def settle(self, traced: bool) -> None:
+        now_bytes = anon_bytes()
+        change, self.level_bytes = now_bytes - self.level_bytes, now_bytes
+        if change > 0:
+            self._charge(change, traced)
+        elif change < 0:
+            self._refund(-change)
+
+    def _charge(self, size_bytes: int, traced: bool) -> None:
+        entry = self.unreported.setdefault(self.site, [0, 0])
+        last = self._recent[-1] if self._recent else None
+        if last is None or last.visit != self._visit or last.site != self.site:
+            self._recent.append(last := Charge(self.site, self._visit))
+            entry[1] += traced
+        last.bytes += size_bytes
+        entry[0] += size_bytes
+
+    def _refund(self, size_bytes: int) -> None:
+        """One line often frees what another allocated. Match it by size, else take the latest first."""
+        charges = list(self._recent)[::-1]
+        charges.sort(key=lambda charge: abs(charge.bytes - size_bytes) > size_bytes / 8)
+        for charge in charges:
+            if refund := min(charge.bytes, size_bytes):
+                charge.bytes -= refund
+                size_bytes -= refund
+                self.unreported.setdefault(charge.site, [0, 0])[0] -= refund
+        if size_bytes:
+            self.unreported.setdefault(self.site, [0, 0])[0] -= size_bytes

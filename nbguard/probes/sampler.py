@@ -1,0 +1,153 @@
+"""One look at this process: where it runs, in which phase, and how its memory has moved since the last look."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from types import FrameType
+
+from ..trace import frames as meaning
+from ..units import MIB
+from .ledger import Ledger, Site, read_numbers
+from .tracing import Tracer
+
+STILL_AFTER_S = 2.0
+TRAINING_LASTS_S = 2.0  # a loop without a Trainer is seen in `backward` or `step` only now and then
+
+
+def _sites(frame: FrameType | None) -> list[Site]:
+    sites: list[Site] = []
+    while frame and len(sites) < 200:
+        sites.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return sites
+
+
+def _user_site(stack: list[Site]) -> Site | None:
+    return next((site for site in stack if meaning.is_user_file(site[0])), None)
+
+
+class Sampler:
+    def __init__(self, write: Callable[..., None], now: Callable[[], float], ledger: Ledger, tracer: Tracer) -> None:
+        self._write, self._now, self._ledger, self._tracer = write, now, ledger, tracer
+        self.step: tuple[int, int] | None = None
+        self.stack: list[Site] = []
+        self._phase: str | None = None
+        self._written_step: tuple[int, int] | None = None
+        self._step_s = self._flushed_s = self._training_s = -1e9
+        self._first_bytes = self._traced_bytes = self._flushed_bytes = ledger.level_bytes
+        self._read_bytes = self._bytes_read()
+        self._cpu_ns: dict[int, int] = {}
+        self._thread: int | None = None
+        self._still_s = self._blocked_s = now()
+        self._stillness = "moved"
+
+    def look(self) -> bool:
+        """Returns whether memory is moving."""
+        ledger, tracer = self._ledger, self._tracer
+        stack, ran = self._working_thread()
+        self._note_stillness(stack, ran)
+        self.stack = stack
+        self._note_phase(meaning.phase_of((file, function) for file, _, function in stack))
+        before_bytes = ledger.level_bytes
+        tracer.expire()
+        if not tracer.active:
+            ledger.site = _user_site(stack)
+        ledger.settle(traced=tracer.active)
+        self._note_step()
+        # Written less often as the run ages, so that a sawtooth does not fill a 12-hour trace.
+        moved_bytes = abs(ledger.level_bytes - self._flushed_bytes)
+        if moved_bytes > MIB and self._now() - self._flushed_s >= min(self._now() / 600, 64 * MIB / moved_bytes):
+            self.flush()
+        return abs(ledger.level_bytes - before_bytes) > MIB // 4
+
+    def wants_tracing(self) -> bool:
+        """Whether memory has reached a new height since the last burst. A level run is never traced again."""
+        level_bytes = self._ledger.level_bytes
+        if self._tracer.active or perf_counter() - self._tracer.ended_s < 0.25 or self._phase == meaning.IMPORTING:
+            return False
+        if level_bytes - self._traced_bytes < max(8 * MIB, (self._traced_bytes - self._first_bytes) // 10):
+            return False
+        self._traced_bytes = level_bytes
+        return True
+
+    def _working_thread(self) -> tuple[list[Site], bool]:
+        """The stack of the busiest thread that is in the user's code, and whether it has run since the last look."""
+        tops = sys._current_frames()
+        threads = [thread for thread in list(getattr(threading, "_active", {}).values()) if thread.ident in tops]
+        stacks = {t.native_id: _sites(tops[t.ident]) for t in threads if t is threading.main_thread() or not _ours(t)}
+        stacks = {thread: stack for thread, stack in stacks.items() if _user_site(stack)} or dict([*stacks.items()][:1])
+        cpu_ns = {thread: sum(read_numbers(f"/proc/self/task/{thread}/schedstat")[:1]) for thread in stacks}
+        used_ns = {thread: total - self._cpu_ns.get(thread, 0) for thread, total in cpu_ns.items()}
+        self._cpu_ns = cpu_ns
+        self._thread = max(stacks, key=lambda thread: (used_ns[thread], thread == self._thread), default=None)
+        if self._thread is None:
+            return [], True
+        return stacks[self._thread], used_ns[self._thread] > 0 or not cpu_ns[self._thread]
+
+    def _note_stillness(self, stack: list[Site], ran: bool) -> None:
+        now_s = self._now()
+        if stack != self.stack:
+            self._still_s = now_s
+        if ran or stack != self.stack:
+            self._blocked_s = now_s
+        state, since_s = "moved", now_s
+        if now_s - self._blocked_s >= STILL_AFTER_S:
+            state, since_s = "blocked", self._blocked_s
+        elif now_s - self._still_s >= STILL_AFTER_S:
+            state, since_s = "still", self._still_s
+        if state != self._stillness:
+            self._stillness = state
+            self.write_stack(state, [] if state == "moved" else stack, since_s)
+
+    def write_stack(self, why: str, stack: list[Site], since_s: float = 0) -> None:
+        frames = meaning.shortened([meaning.describe(*site) for site in stack])
+        self._write("stack", why=why, since=since_s, frames=frames)
+
+    def _note_phase(self, phase: str | None) -> None:
+        if phase == meaning.TRAINING:
+            self._training_s = self._now()
+        elif phase in (None, meaning.DATA, meaning.IMPORTING) and self._now() - self._training_s < TRAINING_LASTS_S:
+            phase = meaning.TRAINING
+        if phase != self._phase:
+            self.flush()
+            self._phase = phase
+            self._write("phase", name=phase)
+
+    def new_statement(self) -> None:
+        self._training_s = -1e9
+        self._ledger.settle(traced=self._tracer.active)
+        self._note_phase(None)
+        self.flush()
+
+    def _note_step(self) -> None:
+        if self.step and self.step != self._written_step and self._now() - self._step_s >= max(0.2, self._now() / 500):
+            self._written_step, self._step_s = self.step, self._now()
+            self._write("step", step=self.step[0], total=self.step[1] if self.step[1] > 0 else None)
+
+    @staticmethod
+    def _bytes_read() -> int:
+        return sum(read_numbers("/proc/self/io")[:1])
+
+    def flush(self) -> None:
+        ledger = self._ledger
+        self._flushed_s, self._flushed_bytes = self._now(), ledger.level_bytes
+        # Small amounts wait until they have added up.
+        due = [(site, entry) for site, entry in list(ledger.unreported.items()) if abs(entry[0]) >= MIB // 4]
+        if not due:
+            return
+        total_read = self._bytes_read()
+        read_bytes, self._read_bytes = total_read - self._read_bytes, total_read
+        for site, (size_bytes, visits) in sorted(due, key=lambda item: -item[1][0]):
+            ledger.unreported.pop(site, None)
+            frame = meaning.describe(*site) if site else None
+            self._write(
+                "growth", frame=frame, bytes=size_bytes, visits=visits, phase=self._phase, read_bytes=read_bytes
+            )
+            read_bytes = 0
+
+
+def _ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith("nbguard")

@@ -1,0 +1,216 @@
+"""Real kernels, real memory caps and the real command, for the tests and benchmarks."""
+
+import importlib.util
+import itertools
+import json
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+TIMEOUT_S = 200
+_caps = itertools.count()
+
+
+def unavailable(reason):
+    """Skip on a user's machine. CI has everything, so there it is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(*modules):
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            unavailable(f"{module} is not installed")
+
+
+def wait_for(predicate, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := predicate()):
+        assert time.monotonic() < deadline, "the awaited condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def environment(cwd, extra=None):
+    # ipykernel does not capture descriptors under pytest, and torch_xla's TPU discovery would call a metadata address.
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    return {
+        **inherited,
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "NBGUARD_DIR": str(Path(cwd, "runs")),
+        "IPYTHONDIR": str(Path(cwd, "ipython")),
+        "PJRT_DEVICE": "CPU",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYDEVD_DISABLE_FILE_VALIDATION": "1",
+        **(extra or {}),
+    }
+
+
+@contextmanager
+def cap(megabytes):
+    """Yield a command prefix that runs under a memory limit, in a new cgroup nested in this process's own."""
+    try:
+        membership = Path("/proc/self/cgroup").read_text()
+        v1 = re.search(r":memory:(.*)", membership)
+        own = f"/sys/fs/cgroup/memory{v1[1]}" if v1 else "/sys/fs/cgroup" + re.search(r"0::(.*)", membership)[1]
+        folder = Path(own, f"nbguard-test-{os.getpid()}-{next(_caps)}")
+        folder.mkdir()
+    except OSError as error:
+        unavailable(f"cannot make a memory cgroup here: {error}")
+    try:
+        limit = folder / ("memory.limit_in_bytes" if v1 else "memory.max")
+        if not limit.exists():
+            unavailable("the memory controller is not enabled for child cgroups")
+        limit.write_text(str(megabytes << 20))
+        with suppress(OSError):
+            (folder / ("memory.swappiness" if v1 else "memory.swap.max")).write_text("0")
+        yield ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "sh"]
+    finally:
+        wait_for(lambda: _remove_cgroup(folder))
+
+
+def _remove_cgroup(folder):
+    for pid in (folder / "cgroup.procs").read_text().split():
+        with suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+    with suppress(OSError):
+        folder.rmdir()
+    return not folder.exists()
+
+
+def nbguard(*args, cwd, prefix=(), env=None, **options):
+    command = [*prefix, sys.executable, "-m", "nbguard", *map(str, args)]
+    options = {"capture_output": True, "text": True, "timeout": TIMEOUT_S, **options}
+    return subprocess.run(command, cwd=cwd, env=environment(cwd, env), **options)
+
+
+@dataclass
+class Result:
+    ended: str = "ok"
+    stdout: str = ""
+    stderr: str = ""
+    value: str | None = None
+    errors: list = field(default_factory=list)
+    displays: dict = field(default_factory=dict)  # each output's last data
+    frames: list = field(default_factory=list)  # every display and update, in order
+
+    @property
+    def html(self):
+        return "".join(data.get("text/html", "") for data in self.displays.values())
+
+    @property
+    def text(self):
+        return "".join(data.get("text/plain", "") for data in self.displays.values())
+
+
+class _Manager(KernelManager):
+    prefix = ()
+
+    def format_kernel_cmd(self, extra_arguments=None):
+        return [*self.prefix, sys.executable, "-m", "ipykernel_launcher", "-f", self.connection_file]
+
+
+class Kernel:
+    def __init__(self, folder, cap_mb=None, env=None, name=None, load=True):
+        self.folder, self.cap_mb, self.load = Path(folder), cap_mb, load
+        self.env = environment(folder, {**({"JPY_SESSION_NAME": name} if name else {}), **(env or {})})
+        self.runs = Path(self.env["NBGUARD_DIR"])
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            self.manager = _Manager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+            self.manager.prefix = stack.enter_context(cap(self.cap_mb)) if self.cap_mb else ()
+            quiet = subprocess.DEVNULL
+            self.manager.start_kernel(cwd=str(self.folder), env=self.env, stdout=quiet, stderr=quiet)
+            stack.callback(self.manager.shutdown_kernel, now=True)
+            self.client = self.manager.client()
+            self.client.start_channels()
+            stack.callback(self.client.stop_channels)
+            self.client.wait_for_ready(TIMEOUT_S)
+            if self.load:
+                self.loaded = self.run("%load_ext nbguard")
+                assert self.loaded.ended == "ok", self.loaded.errors
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    @property
+    def pid(self):
+        return self.manager.provisioner.pid
+
+    def run(self, code, interrupt_when=None, until=None):
+        """Run a cell. The two functions get the result so far; `until` returns early, with the cell still running."""
+        request, result, deadline = self.client.execute(code), Result(), time.monotonic() + TIMEOUT_S
+        while time.monotonic() < deadline:
+            if until and until(result):
+                return result
+            if interrupt_when and interrupt_when(result):
+                self.manager.interrupt_kernel()
+                interrupt_when = None
+            try:
+                message = self.client.get_iopub_msg(timeout=0.1)
+            except queue.Empty:
+                if self.manager.is_alive():
+                    continue
+                result.ended = "kernel-died"
+                return result
+            if message["parent_header"].get("msg_id") == request and self._note(message, result):
+                while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request:
+                    pass
+                result.ended = reply["content"].get("ename", reply["content"]["status"])
+                return result
+        raise AssertionError(f"the cell did not end: {result.stdout[-500:]} {result.stderr[-1500:]}")
+
+    @staticmethod
+    def _note(message, result):
+        kind, content = message["msg_type"], message["content"]
+        if kind == "stream":
+            setattr(result, content["name"], getattr(result, content["name"]) + content["text"])
+        elif kind == "execute_result":
+            result.value = content["data"]["text/plain"]
+        elif kind == "error":
+            result.errors.append(re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"])))
+        elif kind.endswith("display_data"):
+            result.frames.append(content["data"])
+            result.displays[content.get("transient", {}).get("display_id", len(result.frames))] = content["data"]
+        return content.get("execution_state") == "idle"
+
+    def restart(self, now=True):
+        """Restart, and return what `%load_ext nbguard` then shows."""
+        self.manager.restart_kernel(now=now)
+        self.client.wait_for_ready(TIMEOUT_S)
+        return self.run("%load_ext nbguard")
+
+    def report(self, *run):
+        if not self.manager.is_alive():
+            wait_for(lambda: not recorders(self.runs))
+        asked = nbguard("report", *run, "--json", cwd=self.folder, env={"NBGUARD_DIR": str(self.runs)})
+        assert asked.returncode == 0, asked.stderr
+        return json.loads(asked.stdout)
+
+
+def recorders(runs):
+    """The recorders, and the report writers they turn into, of the runs in one folder."""
+    import psutil
+
+    found = []
+    for process in psutil.process_iter(["cmdline"]):
+        with suppress(psutil.Error):
+            command = " ".join(process.info["cmdline"] or ())
+            ours = "recorder/__main__.py" in command or "nbguard.report.saved" in command
+            if ours and process.environ().get("NBGUARD_DIR") == str(runs):
+                found.append(process)
+    return found
