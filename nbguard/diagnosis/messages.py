@@ -11,6 +11,7 @@ from .phrases import ENDINGS, HINTS, PHRASES, Weight
 
 MAX_LINE_CHARS = 2000
 MAX_CLUES = 200
+TRACEBACK_LINES = 12  # from a traceback's last frame to its message, with other ranks' lines between
 # A job that prints this many ordinary lines after an error has survived it, or is a later run in the same log.
 QUIET_LINES = 300
 
@@ -30,7 +31,7 @@ _HINT = re.compile("|".join(map(re.escape, HINTS)))
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,32}[A-Za-z]")
 _PREFIX = re.compile(
     r"(?:[\s>`|]|[-*] |\d+: |\[(?:rank|default)? ?\d+\]:?|\[\d+,\d+\]<std\w+>:|\(\w+ pid=\d+[^)]{0,40}\)"
-    r"|[a-z][\w.-]{0,60}\d: |\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?|[\d.]+s\s+\d+\s|E {3}){0,40}"
+    r"|[a-z][\w.-]{0,60}\d(?:: | +\|)|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?|[\d.]+s\s+\d+\s|E {3}){0,40}"
 )
 _CODE = re.compile(
     r"(?:-*> ?)?(?:\d+ +)?(?:raise |except[ :]|if |elif |assert |print\(|import |from \S+ import|# |f?\")"
@@ -94,50 +95,62 @@ class MessageReader:
 
     def __init__(self) -> None:
         self.interrupted = False
-        self.summary_lines_left = 0  # torchrun's closing table gives host and rank on lines of their own
+        self._summary_lines_left = 0  # torchrun's closing table gives host and rank on lines of their own
         self._summary: dict[str, str] = {}
         self._frames: dict[int | None, Frame] = {}
         self._wants_source: set[int | None] = set()
         self._clues: dict[tuple[object, ...], Clue] = {}
-        self._last_number = self._stretch = 0
+        self._last_number = self._frame_number = self._stretch = 0
         self._other_failures = self._launcher_kills = self._ignored = False
 
-    def read(self, line: str, number: int) -> None:
+    @property
+    def wants_every_line(self) -> bool:
+        """Whether the next line may matter even without a word from HINTS."""
+        return bool(self._summary_lines_left or self._wants_source)
+
+    def read(self, line: str, number: int) -> bool:
+        """Returns whether the line told anything."""
         if len(line) > MAX_LINE_CHARS:
             line = f"{line[: MAX_LINE_CHARS // 2]} ... {line[-MAX_LINE_CHARS // 2 :]}"
         line = _COLOUR.sub("", line).replace("\xa0", " ").rstrip("`| \t\r\n")
         lower = line.lower()
-        if not (self.summary_lines_left or self._wants_source or _HINT.search(lower)):
-            return
+        if not (self.wants_every_line or _HINT.search(lower)):
+            return False
         prefix = _PREFIX.match(line)
         body = line[prefix.end() if prefix else 0 :]
         rank = _number(_RANKS, lower)
-        if not body or self._is_context(body, rank):
-            return
+        if not body or self._is_context(body, rank, number):
+            return bool(body)
         if clue := _recognise(body, lower, number):
             clue.rank, clue.pid, clue.host = rank, _number(_PIDS, lower), _first(_HOSTS, line)
             self._keep(clue, self._frames.get(rank))
+        return clue is not None
 
-    def _is_context(self, body: str, rank: int | None) -> bool:
+    def _is_context(self, body: str, rank: int | None, number: int) -> bool:
         """Note the lines that only qualify later ones."""
         lower = body.lower()
         if found := _FRAME.search(body):
+            self._frame_number = number
             self._wants_source.discard(rank)
             if not _LIBRARY.search(found[1]) and len(self._frames) < 4096:
                 self._frames[rank] = Frame(found[1], int(found[2]), found[3], user=True)
                 self._wants_source.add(rank)
             return True
+        if number - self._frame_number > TRACEBACK_LINES:
+            self._wants_source.clear()
         if rank in self._wants_source:
             self._wants_source.remove(rank)
             if not _EXCEPTION.match(body) and not lower.startswith(("extension modules", "thread 0x", "segmentation")):
                 self._frames[rank].source = body
                 return True
-        self.summary_lines_left = max(0, self.summary_lines_left - 1)
+        self._summary_lines_left = max(0, self._summary_lines_left - 1)
         if lower.startswith(("failures:", "other failures:", "root cause")):
             self._other_failures = not lower.startswith("root")
-            self._summary, self.summary_lines_left = {}, 40
-        elif self.summary_lines_left and (found := _SUMMARY.match(body)):
+            self._summary, self._summary_lines_left = {}, 40
+        elif self._summary_lines_left and (found := _SUMMARY.match(body)):
             self._summary[found[1]] = found[2]
+        elif lower.startswith("traceback (most"):
+            self._frames.pop(rank, None)
         elif "forcefully exiting via" in lower:
             self._launcher_kills = True
         elif lower.startswith("exception ignored"):
@@ -152,19 +165,18 @@ class MessageReader:
         if self._ignored and clue.weight == Weight.EXCEPTION:
             self._ignored = False
             return
-        if clue.line_number - self._last_number > QUIET_LINES:
+        if self._clues and clue.line_number - self._last_number > QUIET_LINES:
             self._stretch += 1
-            self._other_failures = self._launcher_kills = False
             self._clues = {key: old for key, old in self._clues.items() if old.stretch >= self._stretch - 3}
         self._last_number, clue.stretch = clue.line_number, self._stretch
-        if clue.weight != Weight.STATED and not clue.signal:
+        if frame and clue.line_number - self._frame_number < TRACEBACK_LINES and not clue.signal:
             clue.frame = frame
         if clue.text.startswith(("exitcode", "traceback :")):
             rank = self._summary.get("rank", "")
             clue.rank, clue.host = int(rank) if rank.isdecimal() and len(rank) < 9 else None, self._summary.get("host")
             clue.consequence |= self._other_failures
         if clue.signal == "SIGKILL" and clue.weight == Weight.SIGNAL and self._launcher_kills:
-            clue.consequence |= "failed (exitcode" not in clue.text and not clue.text.startswith("exitcode")
+            clue.consequence |= "exitcode" not in clue.text
         key = (clue.stretch, clue.meaning, clue.consequence)
         crowded = len(self._clues) >= MAX_CLUES
         self._clues.setdefault(key if crowded else (*key, clue.rank, clue.pid, clue.host), clue)

@@ -39,7 +39,7 @@ def _phrase(cause: str, sure: bool, weight: Weight, pattern: str, meaning: str, 
 PHRASES = (
     _phrase("host-oom", True, Weight.STATED,
             r"detected [1-9]\d* oom[-_]kill|task [\d,-]+: out of memory|exceeded (job |step |virtual )?memory limit"
-            r"|(?<!cuda_error_)(?<!error_)(?<![\w])out_of_memory\b|term_memlimit|job killed: v?mem ",
+            r"|\bout_of_memory\b|\bout_of_me\+|term_memlimit|job killed: v?mem ",
             "The scheduler killed the job at its memory limit.", "SIGKILL"),
     _phrase("host-oom", True, Weight.STATED,
             r"out of memory.{0,40}: kill(ed)? process|invoked oom-killer|oom-kill:constraint|oom_reaper: reaped"
@@ -133,7 +133,8 @@ ENDINGS = tuple(re.compile(pattern) for pattern in (
     r"signal (?P<signal>\d+) \(\w+\) received by",
     r"received (?:signals\.)?(?P<signal>\w+) death signal",
     r"(?:\*\*\* |exit codes of the workers are \{)(?P<signal>sig[a-z]+)\b",
-    r"(?:exit ?code|return ?code|exit status|exited with(?: status| code)?)\"?(?: of)?[ :=(]{1,12}(?P<code>-?\d{1,3})\b",
+    r"(?:exit ?code|return ?code|exit status|exited with(?: status| code)?)\"?(?: of)?[ :=(]{1,12}"
+    r"(?P<code>-?\d{1,3})\b",
     r"fatal python error: (?P<signal>segmentation fault|aborted|bus error|illegal instruction|floating.point ex\w+)",
     r"unexpected (?P<signal>segmentation fault|bus error|floating.point exception) encountered",
     r"(?:^|\d+ +|\]\+? +|task [\d,-]+: |zsh: |\^c|\] ?|/s\]|/it\])"
@@ -149,5 +150,5 @@ HINTS = (
     *("space", "disk", "open files", "ancdata", "initializ", "launch", "tpu in", "already", "hbm", "corrupt", "smash"),
     *("timed out", "timeout", "limit", "cancel", "watchdog", "deadline", "died", "crash", "restarting", "closed"),
     *("by peer", "broken", "return", "illegal", "free()", "chunk()", "unable", "resource", "paging", 'file "'),
-    *("root cause", "interrupt"),
+    *("root cause", "interrupt", "traceback", "out_of", "walltime", "unexpected pos"),
 )

@@ -32,7 +32,7 @@ def job_of(command: list[str], environ: Mapping[str, str]) -> tuple[str | None, 
         tasks = _count(environ.get("SLURM_STEP_NUM_TASKS"))
         if tasks and (tasks > 1 or nodes is None):
             node, nodes = _count(environ.get("SLURM_PROCID")), tasks
-    elif not job and (nodes or 1) > 1:
+    elif not job and (nodes or 1) > 1 and not (node is None and "num_nodes" in options):  # deepspeed's ssh is unseen
         address = option("master_addr", "main_process_ip") or environ.get("MASTER_ADDR", "localhost")
         port = option("master_port", "main_process_port") or environ.get("MASTER_PORT", "29500")
         job = option("rdzv_id") or option("rdzv_endpoint") or f"{address}:{port}"
@@ -68,26 +68,29 @@ def same_job(run: SavedRun) -> list[SavedRun]:
     if not run.header.job or run.header.nodes == 1:
         return [run]
     named = [other for other in saved_runs(run.folder.parent) if other.header.job == run.header.job]
-    launches: list[list[SavedRun]] = []
-    for other in sorted(named, key=lambda other: other.header.started):
-        if launches and _can_join(launches[-1], other):
-            launches[-1].append(other)
-        else:
-            launches.append([other])
-    launch = next((runs for runs in launches if any(r.folder.name == run.folder.name for r in runs)), [run])
+    named.sort(key=lambda other: other.header.started)
+    # Runs that began closest together are joined first, so a launch that lacked a node cannot take the next one's.
+    launches = [[other] for other in named]
+    starts = [other.header.started for other in named]
+    for index in sorted(range(1, len(named)), key=lambda index: starts[index] - starts[index - 1]):
+        before, after = launches[index - 1], launches[index]
+        if _one_launch(before, after):
+            first = index - len(before)
+            merged = before + after
+            launches[first : first + len(merged)] = [merged] * len(merged)
+    launch = next((runs for runs, r in zip(launches, named, strict=True) if r.folder.name == run.folder.name), [run])
     return sorted(launch, key=lambda other: (other.header.node is None, other.header.node or 0, other.header.host))
 
 
-def _can_join(launch: list[SavedRun], run: SavedRun) -> bool:
-    header = run.header
-    if len(launch) == header.nodes or header.nodes != launch[0].header.nodes:
+def _one_launch(before: list[SavedRun], after: list[SavedRun]) -> bool:
+    first, last = before[0].header, after[-1].header
+    numbers = [run.header.node for run in before + after if run.header.node is not None]
+    if first.nodes != last.nodes or len(set(numbers)) < len(numbers):
         return False
-    if header.node is not None and any(other.header.node == header.node for other in launch):
+    if numbers and (first.job or "").startswith(SLURM_PREFIX):
+        return True  # Slurm gives each step a name of its own, so the clocks need not agree
+    # One host has one clock, and the nodes of a launch overlap.
+    ends = {run.header.host: run.header.started + run.end.t for run in before if run.end}
+    if any(ends.get(run.header.host, float("inf")) < run.header.started for run in after):
         return False
-    if header.job and header.job.startswith(SLURM_PREFIX) and header.node is not None:
-        return True  # Slurm never gives two steps one name, so the clocks need not agree
-    # On one host there is one clock, and the nodes of a launch overlap.
-    neighbours = [other for other in launch if other.header.host == header.host]
-    if any(other.end and other.header.started + other.end.t < header.started for other in neighbours):
-        return False
-    return header.started - launch[0].header.started < START_WINDOW_S
+    return last.started - first.started < START_WINDOW_S

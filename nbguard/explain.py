@@ -1,0 +1,142 @@
+"""`nbguard explain`: the verdict that the log of an unguarded run allows."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from .diagnosis.log_verdict import judge_log
+from .diagnosis.messages import MAX_LINE_CHARS, MessageReader
+from .diagnosis.phrases import HINTS
+from .diagnosis.verdict import Verdict
+from .errors import NbguardError
+from .trace.privacy import printable
+
+CHUNK_BYTES = 1 << 20
+MAX_NOTEBOOK_CHARS = 256 << 20  # JSON has to be read whole
+MAX_SHAPES = 20_000
+_DIGITS = b"0123456789"
+_HINTS = [hint.encode() for hint in HINTS]
+_NUMBERS_MATTER = re.compile(rb"exit|return|signal|oom.kill")
+_TERMINAL_CODES = "\0\a\b\x1b"
+_NOTEBOOK = re.compile(r'\s*\{\s*"(cells|nbformat|nbformat_minor|metadata)"\s*:')
+
+
+def explain(path: str) -> Verdict:
+    """Judge a log file, a saved notebook, or standard input for `-`."""
+    name = "standard input" if path == "-" else printable(path)
+    reader = MessageReader()
+    try:
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            chunks = _decode(iter(partial(file.read, CHUNK_BYTES), b""))
+            first = next((chunk for chunk in chunks if chunk.strip()), "")
+            _check_is_log(first, name)
+            chunks = chain([first], chunks)
+            cells = _cell_outputs(chunks, name) if _NOTEBOOK.match(first) and '"cell' in first else None
+            _scan(chunks if cells is None else (text for _, text in cells), reader)
+    except OSError as error:
+        raise NbguardError(f"cannot read {name}: {error.strerror}") from None
+    return judge_log(reader.clues(), reader.interrupted, partial(_place, cells))
+
+
+def _decode(chunks: Iterator[bytes]) -> Iterator[str]:
+    first = next(chunks, b"")
+    return codecs.iterdecode(chain([first], chunks), json.detect_encoding(first), errors="replace")
+
+
+def _check_is_log(start: str, name: str) -> None:
+    sample = start[:8192]
+    if not start.strip():
+        raise NbguardError(f"{name} is empty. Launchers print errors to stderr: save them with `> log.txt 2>&1`")
+    odd = sum(not (char.isprintable() or char.isspace() or char in _TERMINAL_CODES) for char in sample)
+    garbled = odd > max(2, len(sample) / 50) or not sample.strip("\0") or sample.count("\ufffd") > len(sample) * 0.7
+    if garbled or sample.startswith(("\x1f\ufffd", "PK\x03\x04")):
+        raise NbguardError(f"{name} is binary, not a log. If it is compressed, try `zcat FILE | nbguard explain -`")
+    if start.startswith('{"k":"header"'):
+        raise NbguardError(f"{name} is an nbguard trace, not a log. Use `nbguard report {name}`")
+
+
+def _blocks(chunks: Iterable[str]) -> Iterator[bytes]:
+    """The text again in whole lines. A progress bar's returns end lines too, but are not counted as lines."""
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk.encode(errors="replace").replace(b"\0", b"")
+        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        rest = data[cut:]
+        if len(rest) > 8 * MAX_LINE_CHARS:
+            rest = rest[:MAX_LINE_CHARS] + b" ... " + rest[-MAX_LINE_CHARS:]
+        yield data[:cut]
+    yield rest
+
+
+def _scan(chunks: Iterable[str], reader: MessageReader) -> None:
+    """Most of a long log is a few lines again with other numbers, so each shape of line is judged once."""
+    dull: set[int] = set()
+    number = 1
+    for block in _blocks(chunks):
+        shapes = block.translate(None, _DIGITS).lower().replace(b"\r", b"\n").split(b"\n")
+        fresh = [shape for shape in set(shapes) if hash(shape) not in dull]
+        joined = b"\n".join(fresh)
+        hints = [hint for hint in _HINTS if hint in joined]
+        hinted = {shape for hint in hints for shape in fresh if hint in shape}
+        if hinted or reader.wants_every_line:
+            end = 0
+            line_number = number
+            for line, shape in zip(block.replace(b"\r", b"\n").split(b"\n"), shapes, strict=True):
+                if line and (shape in hinted or reader.wants_every_line):
+                    told = [reader.read(part, line_number) for part in _unwrap(line.decode(errors="replace"))]
+                    if not any(told) and not _NUMBERS_MATTER.search(shape):
+                        hinted.discard(shape)
+                end += len(line) + 1
+                line_number += block[end - 1 : end] == b"\n"
+        if len(dull) < MAX_SHAPES:
+            dull.update(hash(shape) for shape in fresh if shape not in hinted)
+        number += block.count(b"\n")
+
+
+def _unwrap(line: str) -> list[str]:
+    """Kaggle's downloaded logs, Docker's and most log shippers' hold each line in a JSON object."""
+    if line.startswith(("{", ",{", "[{")):
+        with suppress(ValueError, RecursionError):
+            fields = json.loads(line.strip("[], "))
+            for key in ("data", "log", "message", "msg", "textPayload"):
+                if isinstance(fields.get(key), str):
+                    return str(fields[key]).splitlines()
+    return [line]
+
+
+def _cell_outputs(chunks: Iterator[str], name: str) -> list[tuple[int, str]]:
+    """Each cell's position with what it printed. Its source is no evidence: it may well mention MemoryError."""
+    parts, chars = [], 0
+    for chunk in chunks:
+        parts.append(chunk)
+        if (chars := chars + len(chunk)) > MAX_NOTEBOOK_CHARS:
+            raise NbguardError(f"{name} is larger than {MAX_NOTEBOOK_CHARS >> 20} MiB, the limit for a notebook")
+    try:
+        cells = enumerate(json.loads("".join(parts))["cells"], start=1)
+        outputs = [(index, "".join(map(_output_text, cell.get("outputs", ())))) for index, cell in cells]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise NbguardError(f"{name} looks like a notebook, but is damaged ({printable(str(error))})") from None
+    if not any(text.strip() for _, text in outputs):
+        raise NbguardError(f"{name} was saved without outputs, so it does not show what happened")
+    return [(index, text.rstrip("\n") + "\n") for index, text in outputs if text]
+
+
+def _output_text(output: dict[str, Any]) -> str:
+    if output.get("output_type") == "error":
+        return "\n".join(["", *output.get("traceback", ()), f"{output.get('ename')}: {output.get('evalue')}", ""])
+    return "".join(output["text"]) if "text" in output else "".join(output.get("data", {}).get("text/plain", "")) + "\n"
+
+
+def _place(cells: list[tuple[int, str]] | None, line_number: int) -> str:
+    for index, text in cells or ():
+        if (line_number := line_number - text.count("\n")) <= 0:
+            return f"Cell {index} from the top"
+    return f"Line {line_number:,}"
