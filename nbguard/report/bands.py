@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from itertools import accumulate
 from operator import attrgetter
 from statistics import median
 
+from ..diagnosis.failures import signal_name
 from ..diagnosis.timeline import Point, Process, Timeline
 from ..units import MIB
 
@@ -128,12 +128,12 @@ def _measure(bands: list[Band], points: Sequence[Point]) -> None:
 
 
 def ending(process: Process) -> str:
-    if process.code is None:
-        return "died"
-    try:
-        return signal.Signals(-process.code).name if process.code < 0 else f"exit code {process.code}"
-    except ValueError:
-        return f"signal {-process.code}"
+    # A pool's worker outlives its exception, until the parent terminates it.
+    if process.errors and process.code in (None, 0, 1, -15):
+        return process.errors[-1].type.rpartition(".")[2][:40] or "failed"
+    if process.code is not None and process.code < 0:
+        return signal_name(-process.code)
+    return f"exit code {process.code}" if process.code else "died"
 
 
 def activity(process: Process) -> str:

@@ -51,7 +51,7 @@ class Axes:
         # Far below the limit, a chart that reached up to it would be a flat line.
         near = limit_bytes is not None and peak_bytes > limit_bytes / 5
         top_bytes = max(limit_bytes or 0, peak_bytes) if near else peak_bytes * 1.3
-        return cls(start_s, max(end_s - start_s, 0.1) * 1.015, max(top_bytes, MIB))
+        return cls(start_s, max(end_s - start_s, 0.1) * 1.025, max(top_bytes, MIB))
 
     def x(self, t: float) -> int:
         return min(BOX, max(0, round((t - self.start_s) / self.span_s * BOX)))
@@ -118,7 +118,7 @@ def _phases(
         indices = {max(0, bisect_right(changes, point.t, key=attrgetter("t")) - 1) for point in points}
         changes = [changes[index] for index in sorted(indices)]
     starts = [(axes.x(next(run).t), name) for name, run in groupby(changes, key=attrgetter("name"))]
-    stops = [x for x, _ in starts[1:]] + [axes.x(process.ended_s or timeline.now_s)]
+    stops = [x for x, _ in starts[1:]] + [axes.x(min(process.ended_s or timeline.now_s, points[-1].t))]
     return [
         (x, stop - x, name, _PHASE_COLOURS.get(name, "#d8dadd"))
         for (x, name), stop in zip(starts, stops, strict=True)
@@ -130,9 +130,10 @@ def stacked(
     timeline: Timeline, points: Sequence[Point], bands: Sequence[Band], failed: Sequence[Process], small: bool = False
 ) -> Picture:
     peak_bytes, limit_bytes = max(point.used_bytes for point in points), timeline.limit_bytes
-    axes = Axes.around(timeline.start_s, points[-1].t, peak_bytes, limit_bytes)
+    last_s = points[-1].t
+    axes = Axes.around(timeline.start_s, last_s, peak_bytes, limit_bytes)
     plot_px = SMALL_PLOT_PX if small else PLOT_PX
-    events = [(p.ended_s or points[-1].t, f"{p.label}: {ending(p)}") for p in failed[:MAX_DEATHS]]
+    events = [(min(p.ended_s or last_s, last_s), f"{p.label}: {ending(p)}") for p in failed[:MAX_DEATHS]]
     events = [(rescue.t, "rescued") for rescue in timeline.rescues[:1]] or events
     owners = [band.members[0] for band in bands if not band.is_loaders]
     candidates = [*failed[:1], *sorted(owners, key=lambda owner: owner.rank is None)]

@@ -70,7 +70,7 @@ def _overlay(reports: tuple[Report, Report]) -> chart.Picture | None:
     ]
     if not runs:
         return None
-    limit_bytes = min((run.limit_bytes for run, _, _ in runs if run.limit_bytes), default=None)
+    limit_bytes = runs[0][0].limit_bytes  # the one that B had to fit in
     peak_bytes = max(run.peak_bytes or 0 for run, _, _ in runs)
     axes = chart.Axes.around(0, max(_duration_s(run) for run, _, _ in runs), peak_bytes, limit_bytes)
     curves = []

@@ -79,14 +79,6 @@ class Report(Shown):
         return self.headline + (f" ({self.confidence})" if self.cause and self.confidence != "unknown" else "")
 
     @property
-    def notes(self) -> list[str]:
-        notes = list(self.verdict.notes)
-        damaged = sum(timeline.damaged_lines for timeline in self.timelines)
-        if damaged and not any("damaged" in note for note in notes):
-            notes.append(f"Damaged lines skipped in the trace: {damaged:,}.")
-        return notes
-
-    @property
     def footer(self) -> str:
         if self.lead is None:
             return "nbguard"
@@ -128,7 +120,7 @@ class Report(Shown):
             "message": verdict.message or None,
             "forecast": asdict(verdict.forecast) if verdict.forecast else None,
             "near_limit": verdict.near_limit,
-            "notes": self.notes,
+            "notes": verdict.notes,
         }
 
     def to_text(self) -> str:

@@ -114,5 +114,5 @@ def report(report: Report) -> str:
     lines += _section("No help", _bullets(verdict.will_not_help))
     lines += _section("Memory", _memory(hosts) if hosts else [])
     lines += _section("Hosts", _other_hosts(hosts[1:]))
-    lines += _section("Notes", _bullets(report.notes))
+    lines += _section("Notes", _bullets(verdict.notes))
     return "\n".join([*lines, "", report.footer.replace(" · ", ", ")] if hosts else lines)

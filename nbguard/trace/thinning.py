@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -16,13 +17,25 @@ EVENT_BUCKETS = 60
 MARK = b'{"k":"thinned"'
 _PERIODIC = {"step", "phase", "stack", "system", "compiles", "device", "holders", "statement"}
 _LIFE = {"birth", "exec", "death", "exit", "identity", "settings", "signal", "growth", *_PERIODIC}
+_SAMPLE = re.compile(rb'{"k":"sample","t":([\d.]+),"used":(\d+),"shm":(\d+),"p":(?=\[)')
 
 
 def _records(path: str) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """A sample's row, which is most of the file, is left as bytes: few rows need parsing."""
     with open(path, "rb") as file:
         for line in file:
             with suppress(ValueError):
-                yield line, json.loads(line)
+                if line.endswith(b"]}\n") and (head := _SAMPLE.match(line)):
+                    t, used, shm = float(head[1]), int(head[2]), int(head[3])
+                    yield line, {"k": "sample", "t": t, "used": used, "shm": shm, "p": line[head.end() : -2]}
+                else:
+                    yield line, json.loads(line)
+
+
+def _row(row: bytes | list[int] | None) -> list[int]:
+    with suppress(ValueError):
+        return json.loads(row) if isinstance(row, bytes) else row or []
+    return []
 
 
 class _Survey:
@@ -68,7 +81,7 @@ class _Survey:
         for sign in (1, -1):
             candidate = sign * record["used"], number
             self.extremes[bucket, sign] = max(self.extremes.get((bucket, sign), candidate), candidate)
-        row = record.get("p", ())
+        row = _row(record.get("p"))
         for pid, held_kib in zip(row[::5], row[1::5], strict=False):
             if held_kib << 10 > self.peaks.get(str(pid), 0):
                 self.peaks[str(pid)] = held_kib << 10
@@ -113,7 +126,7 @@ def _kept(path: str, survey: _Survey) -> Iterator[bytes]:
             if "p" in record:
                 row, row_written = record["p"], False
             if not old or number in wanted:
-                yield line if row_written or "p" in record else encode({**record, "p": row})
+                yield line if row_written or "p" in record else encode({**record, "p": _row(row)})
                 row_written = True
         elif old and kind == "growth":
             if total := survey.growth.pop(survey.slot(record), None):
