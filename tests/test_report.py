@@ -93,7 +93,7 @@ class Fragment(HTMLParser):
             assert prefix == "data:image/svg+xml;base64"
             chart = ElementTree.fromstring(base64.b64decode(data))
             tags = {element.tag.partition("}")[2] for element in chart.iter()}
-            assert tags <= {"svg", "style", "rect", "path", "line", "text", "circle"}
+            assert tags <= {"svg", "g", "style", "rect", "path", "line", "text", "circle"}
             self.charts.append(" ".join(chart.itertext()))
 
     def handle_data(self, data):
