@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
+from ..diagnosis.failures import endings
 from ..diagnosis.timeline import Point, Process, Timeline
 from ..trace import frames
 from ..trace.records import Device
@@ -133,7 +134,9 @@ def stacked(
     last_s = points[-1].t
     axes = Axes.around(timeline.start_s, last_s, peak_bytes, limit_bytes)
     plot_px = SMALL_PLOT_PX if small else PLOT_PX
-    events = [(min(p.ended_s or last_s, last_s), f"{p.label}: {ending(p)}") for p in failed[:MAX_DEATHS]]
+    # A killed process takes a while to give its memory back; the mark belongs where it was struck.
+    failed_s = {end.process: end.t for end in endings(timeline)} if failed else {}
+    events = [(min(failed_s.get(p, last_s), last_s), f"{p.label}: {ending(p)}") for p in failed[:MAX_DEATHS]]
     events = [(rescue.t, "rescued") for rescue in timeline.rescues[:1]] or events
     owners = [band.members[0] for band in bands if not band.is_loaders]
     candidates = [*failed[:1], *sorted(owners, key=lambda owner: owner.rank is None)]

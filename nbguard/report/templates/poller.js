@@ -1,6 +1,9 @@
 // A dead kernel cannot update its output, so the last frame fetches the verdict that the recorder wrote.
 // Lines are joined before use: end every statement with a semicolon, and keep comments on lines of their own.
 function (id) {
+  // Held from the start, since the next frame brings a marker with the same id.
+  const before = document.currentScript?.previousElementSibling;
+  const marker = before?.id === id ? before : document.getElementById(id);
   const tags = /^(div|span|b|code|pre|ul|li|table|tbody|tr|th|td|details|summary|img)$/;
   // The file may have been changed since nbguard wrote it: copy only what cannot run, load or cover anything.
   const allowed = (name, value) =>
@@ -19,10 +22,16 @@ function (id) {
     }
     return to;
   };
+  const show = (verdict) => {
+    const frame = marker.previousElementSibling;
+    // The widget beside a strip died with the kernel: it is stale now, and "model not found" after a reload.
+    const next = frame.matches(".nbguard-strip") && marker.closest(".jp-OutputArea-child")?.nextElementSibling;
+    if (next && next.querySelector("[data-mime-type*=widget-view], .jupyter-widgets")) next.style.display = "none";
+    frame.replaceWith(copy(verdict.parentNode, document.createElement("div")));
+  };
   // About 25 requests in four minutes, unless a newer frame has replaced this one.
   const poll = async (tries) => {
-    const marker = document.getElementById(id);
-    if (!marker || tries > 24) return;
+    if (!marker?.isConnected || tries > 24) return;
     try {
       const config = JSON.parse(document.getElementById("jupyter-config-data")?.textContent || "{}");
       const url = new URL(marker.dataset.url, new URL(config.baseUrl || "/", location.href));
@@ -32,7 +41,7 @@ function (id) {
       const html = response.ok && (await response.text());
       if (html) {
         const verdict = new DOMParser().parseFromString(html, "text/html").querySelector("div.nbguard");
-        if (verdict) marker.previousElementSibling.replaceWith(copy(verdict.parentNode, document.createElement("div")));
+        if (verdict && marker.isConnected) show(verdict);
         return;
       }
     } catch (error) {

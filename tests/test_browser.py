@@ -1,0 +1,228 @@
+"""Real Jupyter front ends in Chromium, with a kernel that Linux really kills."""
+
+import json
+import secrets
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+from harness import cap, environment, need, unavailable, wait_for
+
+from nbguard.report import live
+
+pytestmark = pytest.mark.browser
+
+# The test opens each gate by making a file, so that every stage lasts until it has been seen.
+DYING_CELL = """%%guard
+import os, time
+def gate(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+gate("grow")
+kept = b"x" * (150 << 20)
+gate("die")
+too_much = b"x" * (900 << 20)"""
+HEADLINE = "ran out of host RAM"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    need("playwright")
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        unavailable("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(viewport={"width": 1200, "height": 1600}) as context:
+        context.set_default_timeout(60_000)
+        yield context.new_page()
+
+
+@contextmanager
+def jupyter(folder, app, cells, cap_mb, base_url="/", runs="runs"):
+    """Serve one notebook on loopback, and yield its address. Only the kernel is under the cap."""
+    need(app)
+    root, home = folder / "root", folder / "jupyter"
+    spec = home / "kernels" / "capped"
+    spec.mkdir(parents=True)
+    root.mkdir()
+    blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    notebook = {
+        "cells": [{**blank, "id": f"cell{index}", "source": source} for index, source in enumerate(cells)],
+        "metadata": {"kernelspec": {"name": "capped", "display_name": "Python 3"}},
+        "nbformat": 4,
+        "nbformat_minor": 5,
+    }
+    (root / "train.ipynb").write_text(json.dumps(notebook))
+    offline = {
+        "expose_app_in_browser": True,
+        "news_url": None,
+        "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+        "extension_manager": "readonly",
+    }
+    token = secrets.token_hex()
+    config = {
+        "ServerApp": {"ip": "127.0.0.1", "port": 0, "allow_root": True, "base_url": base_url, "root_dir": str(root)},
+        "IdentityProvider": {"token": token},
+        "LabApp": offline,
+        "JupyterNotebookApp": {"expose_app_in_browser": True},
+    }
+    (home / "jupyter_server_config.json").write_text(json.dumps(config))
+    places = {f"JUPYTER_{name}_DIR": str(home) for name in ("CONFIG", "DATA", "RUNTIME")}
+    env = environment(folder, {**places, "NBGUARD_DIR": str(root / runs)})
+    with cap(cap_mb) as prefix, open(folder / "server.log", "w") as log:
+        argv = [*prefix, sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        (spec / "kernel.json").write_text(json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"}))
+        server = subprocess.Popen([sys.executable, "-m", app, "--no-browser"], env=env, stdout=log, stderr=log)
+
+        def address():
+            assert server.poll() is None, (folder / "server.log").read_text()
+            with suppress(OSError, ValueError):
+                return json.loads((home / f"jpserver-{server.pid}.json").read_text())["url"]
+
+        try:
+            yield f"{wait_for(address)}{'lab/tree' if app == 'jupyterlab' else 'notebooks'}/train.ipynb?token={token}"
+        finally:
+            server.terminate()
+            server.wait(60)
+
+
+def wait_until_idle(page):
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'")
+
+
+def command(page, name):
+    page.evaluate("name => void jupyterapp.commands.execute(name)", name)
+
+
+def output_of(page, index):
+    return page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-OutputArea")
+
+
+def start_dying_cell(page, address):
+    page.goto(address)
+    wait_until_idle(page)
+    command(page, "notebook:run-all-cells")
+    output = output_of(page, 1)
+    output.locator(".widget-html img").wait_for()
+    return output
+
+
+def kill_kernel(page, root):
+    (root / "die").touch()
+    page.locator(".jp-Dialog", has_text="Kernel Restarting").get_by_role("button").last.click()
+
+
+def save_and_reload(page):
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    wait_until_idle(page)
+
+
+def is_drawn(image):
+    return image.evaluate("image => image.decode().then(() => image.clientWidth > 50 && image.clientHeight > 10)")
+
+
+def test_the_widget_moves_its_last_frame_lasts_and_loading_shows_the_verdict(tmp_path, page):
+    # The server cannot serve these runs, so nothing replaces the last frame.
+    with jupyter(tmp_path, "jupyterlab", ["%load_ext nbguard", DYING_CELL], 600, runs="../elsewhere") as address:
+        output = start_dying_cell(page, address)
+        chart = output.locator(".widget-html img")
+        first_chart = chart.get_attribute("src")
+        (tmp_path / "root" / "grow").touch()
+        output.get_by_text("kernel grew most").wait_for()
+        wait_for(lambda: chart.get_attribute("src") != first_chart)
+
+        kill_kernel(page, tmp_path / "root")
+        save_and_reload(page)
+        output.get_by_text("%load_ext nbguard").wait_for()
+        assert "of 600 MiB" in output.inner_text()
+        assert is_drawn(output.locator(".nbguard img").first)
+
+        page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 0")
+        command(page, "notebook:run-cell")
+        notice = output_of(page, 0)
+        notice.get_by_text(HEADLINE).wait_for()
+        assert "too_much = " in notice.inner_text()
+        assert is_drawn(notice.locator("img").first)
+
+
+@pytest.mark.parametrize(("app", "base_url"), [("jupyterlab", "/"), ("notebook", "/user/ada/")])
+def test_the_dead_cell_shows_the_verdict_by_itself(tmp_path, page, app, base_url):
+    with jupyter(tmp_path, app, ["%load_ext nbguard", DYING_CELL], 600, base_url) as address:
+        output = start_dying_cell(page, address)
+        (tmp_path / "root" / "grow").touch()
+        kill_kernel(page, tmp_path / "root")
+
+        output.get_by_text("confirmed", exact=True).wait_for()
+        text = output.inner_text()
+        assert HEADLINE in text
+        assert "too_much = " in text
+        assert "If the kernel dies" not in text
+        assert not output.locator(".widget-html").is_visible()
+        assert is_drawn(output.locator(".nbguard img").first)
+
+        save_and_reload(page)
+        output.get_by_text("confirmed", exact=True).wait_for()
+        assert "model not found" not in output.inner_text()
+
+
+def start_polling(page, respond):
+    """A frame and its poller on a page whose requests never leave the browser, and whose clock the test turns."""
+    asked = []
+
+    def serve(route):
+        if route.request.is_navigation_request():
+            route.fulfill(content_type="text/html", body=f"<main><p>last frame</p>{live.poller('/verdict')}</main>")
+        else:
+            asked.append(route.request.url)
+            route.fulfill(**respond)
+
+    page.route("**/*", serve)
+    page.clock.install(time=0)
+    page.clock.pause_at(1000)
+    page.goto("http://localhost/")
+    return asked
+
+
+def test_the_poller_copies_nothing_that_runs_or_loads(page):
+    tampered = """<div class="nbguard x" onclick="run()" style="position:fixed">verdict<script>window.ran = 1</script>
+        <img src="/tracker" onerror="window.ran = 1"><a href="javascript:run()">link</a><iframe src="/frame"></iframe>
+        <b style="background:url(/tracker)">bold</b><span style="color:rgba(1,2,3,0.5)">kept</span></div>"""
+    asked = start_polling(page, {"body": tampered})
+    page.clock.run_for(4000)
+    page.get_by_text("kept").wait_for()
+
+    html = page.locator(".nbguard").evaluate("element => element.outerHTML")
+    assert not [word for word in ("script", "onclick", "onerror", "tracker", "iframe", "href", "fixed") if word in html]
+    assert "rgba(1,2,3,0.5)" in html
+    assert page.evaluate("window.ran") is None
+    assert asked == ["http://localhost/verdict"]
+    assert not page.get_by_text("last frame").count()
+
+
+@pytest.mark.parametrize(("response", "most"), [({"body": ""}, 25), ({"status": 404}, 1)])
+def test_polling_is_bounded_and_quiet(page, response, most):
+    asked = start_polling(page, response)
+    for _ in range(200):
+        page.clock.run_for(20_000)
+
+    assert 0 < len(asked) <= most
+    assert page.locator("main").inner_text() == "last frame"
+
+
+def test_a_frame_that_was_replaced_does_not_poll(page):
+    asked = start_polling(page, {"body": ""})
+    page.evaluate("const main = document.querySelector('main'); main.innerHTML = main.innerHTML")
+    page.clock.run_for(60_000)
+
+    page.evaluate("fetch('/afterwards').then(response => response.status)")
+    assert asked == ["http://localhost/afterwards"]
