@@ -66,7 +66,7 @@ def test_a_failure_stops_run_all(kernel):
     assert kernel.run("reached = True").ended == "aborted"
 
 
-@pytest.mark.parametrize("wait", ["time.sleep(100)", "await asyncio.sleep(100)"])
+@pytest.mark.parametrize("wait", ["time.sleep(100)", "while True: await asyncio.sleep(0.05)"])
 def test_interrupt(kernel, wait):
     cell = f"%%guard\nimport asyncio, time\nprint('waiting', flush=True)\n{wait}"
     result = kernel.run(cell, interrupt_when=lambda seen: seen.stdout and len(seen.frames) > 2)
@@ -154,7 +154,7 @@ def test_a_users_own_faulthandler_is_kept(kernel):
 
 
 def test_top_counts_shared_storage_once(kernel):
-    kernel.run("import numpy\nbig = numpy.ones(50 << 17)\nview = big[1:]\nbytearray(30 << 20) if False else None")
+    kernel.run("import numpy\nbig = numpy.ones(50 << 17)\nview = big[1:]")
     kernel.run(
         "class Box:\n    def __repr__(self): return 'box'\ndef box():\n    b = Box(); b.data = bytes(30 << 20); return b"
     )

@@ -25,6 +25,16 @@ def _sites(frame: FrameType | None) -> list[Site]:
     return sites
 
 
+def _stacks() -> dict[int | None, list[Site]]:
+    """The user's threads by native id, the main one first."""
+    threads = [t for t in list(getattr(threading, "_active", {}).values()) if not t.name.startswith("nbguard")]
+    tops = sys._current_frames()
+    try:
+        return {thread.native_id: _sites(tops[thread.ident]) for thread in threads if thread.ident in tops}
+    finally:
+        tops.clear()  # it holds this frame too: a cycle that would keep the user's locals alive until the next gc
+
+
 def _user_site(stack: list[Site]) -> Site | None:
     return next((site for site in stack if meaning.is_user_file(site[0])), None)
 
@@ -39,7 +49,7 @@ class Sampler:
         self._step_s = self._flushed_s = self._training_s = -1e9
         self._first_bytes = self._traced_bytes = self._flushed_bytes = ledger.level_bytes
         self._read_bytes = self._bytes_read()
-        self._cpu_ns: dict[int, int] = {}
+        self._cpu_ns: dict[int | None, int] = {}
         self._thread: int | None = None
         self._still_s = self._blocked_s = now()
         self._stillness = "moved"
@@ -75,9 +85,7 @@ class Sampler:
 
     def _working_thread(self) -> tuple[list[Site], bool]:
         """The stack of the busiest thread that is in the user's code, and whether it has run since the last look."""
-        tops = sys._current_frames()
-        threads = [thread for thread in list(getattr(threading, "_active", {}).values()) if thread.ident in tops]
-        stacks = {t.native_id: _sites(tops[t.ident]) for t in threads if t is threading.main_thread() or not _ours(t)}
+        stacks = _stacks()
         stacks = {thread: stack for thread, stack in stacks.items() if _user_site(stack)} or dict([*stacks.items()][:1])
         cpu_ns = {thread: sum(read_numbers(f"/proc/self/task/{thread}/schedstat")[:1]) for thread in stacks}
         used_ns = {thread: total - self._cpu_ns.get(thread, 0) for thread, total in cpu_ns.items()}
@@ -116,6 +124,11 @@ class Sampler:
             self._phase = phase
             self._write("phase", name=phase)
 
+    def forget(self) -> None:
+        """Leave out the memory that nbguard itself has just taken."""
+        self._ledger.settle(traced=False)
+        self._ledger.unreported.clear()
+
     def new_statement(self) -> None:
         self._training_s = -1e9
         self._ledger.settle(traced=self._tracer.active)
@@ -147,7 +160,3 @@ class Sampler:
                 "growth", frame=frame, bytes=size_bytes, visits=visits, phase=self._phase, read_bytes=read_bytes
             )
             read_bytes = 0
-
-
-def _ours(thread: threading.Thread) -> bool:
-    return thread.name.startswith("nbguard")

@@ -98,13 +98,18 @@ class MonitoringTracer(Tracer):
         for event, callback in {**callbacks, events.PY_RETURN: self._on_leave, events.PY_YIELD: self._on_leave}.items():
             monitoring.register_callback(tool, event, callback)
         tops = sys._current_frames()
-        self._begin(next(filter(site_of, [tops.get(threading.main_thread().ident or 0), *tops.values()]), None))
-        for top in tops.values():
-            frame: FrameType | None = top
+        try:
+            self._follow_running([tops.get(threading.main_thread().ident or 0), *tops.values()])
+        finally:
+            tops.clear()  # it holds this frame too: a cycle that would keep the user's locals alive until the next gc
+        monitoring.set_events(tool, events.PY_START)
+
+    def _follow_running(self, frames: list[FrameType | None]) -> None:
+        self._begin(next(filter(site_of, frames), None))
+        for frame in frames:
             while frame:
                 self._on_start(frame.f_code, 0)
                 frame = frame.f_back
-        monitoring.set_events(tool, events.PY_START)
 
     def _on_start(self, code: CodeType, offset: int) -> object:
         if not is_user_file(code.co_filename):
@@ -157,7 +162,7 @@ class SettraceTracer(Tracer):
     def _trace_this_thread(self) -> None:
         if self.closed or sys.gettrace() not in (None, self._on_call):
             return
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe(1)
         self._begin(frame)
         while frame:
             if self._follows(frame.f_code):

@@ -186,7 +186,7 @@ class Recorder:
     def _owner_is_gone(self) -> bool:
         if self.config["root"] in self.tree.members:
             return False
-        return self.config["root"] == self.config["owner"] or os.getppid() != self.config["owner"]
+        return bool(self.config["root"] == self.config["owner"] or os.getppid() != self.config["owner"])
 
     def _after_owner_died(self) -> dict[str, Any]:
         died_s = self.spool.now()

@@ -86,7 +86,7 @@ class Relay:
                 return False  # the reader has gone; the writers should learn it as they would have
             return more
 
-    def finish(self, hand_over: Callable[[int, int], None] | None = None) -> str:
+    def finish(self, hand_over: Callable[[int, int], object] | None = None) -> str:
         """Return the tail, once our own end is closed. `hand_over` is called if others still hold the pipe."""
         os.close(self.inlet)
         self._thread.join(1 if hand_over else 0.05)

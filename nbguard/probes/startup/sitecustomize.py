@@ -25,7 +25,7 @@ def _main():
     folder = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
     try:
-        if sys.version_info[:2] >= (3, 10) and "_nbguard" not in sys.modules:  # noqa: UP036
+        if sys.version_info[:2] >= (3, 10) and "_nbguard" not in sys.modules:
             _start_probe(folder)
     except Exception:
         pass  # the run is diagnosed without this process's details
