@@ -170,7 +170,7 @@ def _spark(axes: Axes, readings: Sequence[Point | Device], colour: str, capped: 
 def sparkline(timeline: Timeline, points: Sequence[Point], colour: str) -> Picture:
     limit_bytes = timeline.limit_bytes
     axes = Axes.around(timeline.start_s, timeline.now_s, timeline.peak_bytes or 0, limit_bytes)
-    return Picture(_spark(axes, points, colour, axes.top_bytes >= (limit_bytes or 1 << 62)), 22, "Memory over time")
+    return Picture(_spark(axes, points, colour, axes.top_bytes >= (limit_bytes or 1 << 62)), 30, "Memory over time")
 
 
 def device_lane(timeline: Timeline, readings: Sequence[Device]) -> Picture:

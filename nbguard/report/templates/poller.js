@@ -23,11 +23,13 @@ function (id) {
     return to;
   };
   const show = (verdict) => {
-    const frame = marker.previousElementSibling;
-    // The widget beside a strip died with the kernel: it is stale now, and "model not found" after a reload.
-    const next = frame.matches(".nbguard-strip") && marker.closest(".jp-OutputArea-child")?.nextElementSibling;
-    if (next && next.querySelector("[data-mime-type*=widget-view], .jupyter-widgets")) next.style.display = "none";
-    frame.replaceWith(copy(verdict.parentNode, document.createElement("div")));
+    const final = copy(verdict.parentNode, document.createElement("div"));
+    final.className = "nbguard-final";
+    // The widget under the frame died with the kernel: it is stale now, and "model not found" after a reload.
+    final.appendChild(document.createElement("style")).textContent =
+      ".jp-OutputArea-child:has(.nbguard-final) + " +
+      ".jp-OutputArea-child:has(.widget-html .nbguard, .jp-OutputArea-output.jupyter-widgets) {display: none}";
+    marker.previousElementSibling.replaceWith(final);
   };
   // About 25 requests in four minutes, unless a newer frame has replaced this one.
   const poll = async (tries) => {
