@@ -48,7 +48,7 @@ def node_records(number, fate, at_s, ranks):
         yield {"k": "birth", "pid": pid, "ppid": 100, "command": "python train.py"}
         yield {"k": "identity", "pid": pid, "role": "worker", "rank": number * ranks + pid - 101}
     for tick in range(at_s * 10):
-        kib = {pid: (GIB + tick * 4096) >> 10 for pid in pids}
+        kib = dict.fromkeys(pids, GIB + tick * 4096 >> 10)
         kib[101] += (16 - ranks) * GIB * tick // (at_s * 10) >> 10 if fate == "oom" else 0
         row = [value for pid in pids for value in (pid, *[kib[pid]] * 4)]
         yield {"k": "sample", "t": tick / 10, "used": sum(kib.values()) << 10, "p": row}

@@ -53,11 +53,12 @@ def judge_log(clues: list[Clue], interrupted: bool, place: Callable[[int], str])
         return Verdict("failed", "unknown", headline=headline, summary=summary, notes=[_NEXT_RUN])
     clue = clues[0]
     failure = None if clue.consequence else _failure(clue, clues)
-    known_rank = failure is not None and failure.rank is not None
-    who = f"Rank {failure.rank}" if failure and known_rank else "The run"
+    who = f"Rank {failure.rank}" if failure and failure.rank is not None else "The run"
     kernel_died = any(_KERNEL.search(other.text) for other in clues)
     verdict = Verdict("kernel-died" if kernel_died else "failed", clue.cause, clue.confidence, first_failure=failure)
-    verdict.headline = _HEADLINES[clue.cause].format(who=who)
+    unproven = clue.signal == "SIGKILL" and clue.confidence != "confirmed"
+    headline = "{who} was killed, probably because host RAM ran out" if unproven else _HEADLINES[clue.cause]
+    verdict.headline = headline.format(who=who)
     verdict.summary = clue.meaning
     if clue.asked_bytes:
         verdict.summary += f" It had asked for {format_size(clue.asked_bytes)}."
@@ -67,8 +68,7 @@ def judge_log(clues: list[Clue], interrupted: bool, place: Callable[[int], str])
         verdict.where = Where(file, frame.line, _shown(frame.source), re.split(r"[/\\]", file)[-1])
     verdict.evidence = _evidence(clues, place)
     advise(None, verdict, [])
-    unproven = [_UNPROVEN_KILL] if clue.signal == "SIGKILL" and clue.confidence != "confirmed" else []
-    verdict.notes += [*unproven, *filter(None, [_BLIND_SPOTS.get(clue.cause)]), _NEXT_RUN]
+    verdict.notes += filter(None, [_UNPROVEN_KILL if unproven else None, _BLIND_SPOTS.get(clue.cause), _NEXT_RUN])
     return verdict
 
 

@@ -26,7 +26,10 @@ def present(root: str = "/") -> list[str]:
     kinds = ["nvidia"] if any(os.path.exists(f"{root}dev/{name}") for name in ("nvidiactl", "dxg")) else []
     with suppress(OSError):
         for device in os.scandir(f"{root}sys/bus/pci/devices"):
-            if read(f"{device.path}/vendor").strip() == b"0x1ae0" and read(f"{device.path}/device").strip() in _TPU_CHIPS:
+            if (
+                read(f"{device.path}/vendor").strip() == b"0x1ae0"
+                and read(f"{device.path}/device").strip() in _TPU_CHIPS
+            ):
                 return [*kinds, "tpu"]
     return kinds
 
@@ -38,13 +41,15 @@ def nvidia() -> Callable[[], Reading]:
     handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
 
     def sample() -> Reading:
-        readings = []
+        readings: Reading = []
         for index, handle in enumerate(handles):
-            memory, pids = pynvml.nvmlDeviceGetMemoryInfo(handle), {}
-            with suppress(pynvml.NVMLError):
+            with suppress(pynvml.NVMLError):  # a lost GPU must not hide the others
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                readings.append(
+                    {"name": f"GPU {index}", "used_bytes": memory.used, "total_bytes": memory.total, "pids": {}}
+                )
                 users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-                pids = {str(user.pid): user.usedGpuMemory for user in users if user.usedGpuMemory}
-            readings.append({"name": f"GPU {index}", "used_bytes": memory.used, "total_bytes": memory.total, "pids": pids})
+                readings[-1]["pids"] = {str(user.pid): user.usedGpuMemory for user in users if user.usedGpuMemory}
         return readings
 
     return sample
@@ -83,6 +88,7 @@ class Poller:
 
 def main(token: str, kinds: list[str]) -> None:
     spool, recorder = Spool.from_token(token), os.getppid()
+    os.environ["no_grpc_proxy"] = "localhost"  # noqa: SIM112 - gRPC would send even this through https_proxy
     pollers = []
     for kind in kinds:
         with suppress(Exception):  # the extra is not installed, or the driver does not answer

@@ -26,7 +26,11 @@ _SECRETS = (
     r"://([\w-]{20,400})@",
     rf"(?i)(?<![\w-])--?(?:[\w-]{{0,40}}[_-])?(?:{_NAME}|key)(?:=| {{1,4}})[\"']?(?![-<\[])([^\s\"']{{1,4000}})",
     # A quoted value, unless it is a tokenizer's special token such as "[PAD]" or "</s>".
-    rf"(?i){_NAME}[\"']?\]?(?:: ?str)? {{0,4}}[=:,] {{0,4}}[rbf]?[\"'](?![<\[])([^\"'\n]{{4,4000}})[\"']",
+    rf"(?i){_NAME}[\"']?\]?(?:: ?str)? {{0,4}}[=:] {{0,4}}[rbf]?[\"'](?![<\[])([^\"'\n]{{4,4000}})[\"']",
+    # The same as an argument, unless it is the next word of a list such as ["token", "label"].
+    rf"(?i){_NAME}[\"'], {{0,4}}[\"'](?![<\[]|(?-i:[a-z_]{{1,15}})[\"'])([^\"'\n]{{4,4000}})[\"']",
+    r"(?:%(?:set_)?env \w{0,60}(?:TOKEN|SECRET|PASSWORD|KEY)|authtoken) {1,4}(?![$<])([^\s=]{4,4000})",
+    r"\bcurl [^\n]{0,300}?(?:-u|--user) {1,4}[\"']?[^\s:]{1,200}:([^\s\"']{1,400})",
     r"(?i)key[\"']?\]? {0,4}[=:,] {0,4}[\"']((?=[a-z_-]{0,200}\d)[\w+/=-]{16,4000})[\"']",
     r"(?:TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS)(?:=|: )(?![\"'])([^\s\"'(\[]{4,4000})(?![^\s\"'])",
     rf"(?i)[?&](?:[\w-]{{0,40}}(?:{_NAME}|key|signature)|sig)=([^\s&\"']{{1,4000}})",
@@ -34,7 +38,7 @@ _SECRETS = (
     r"(?i)\blogin(?:\([\"']| {1,4})([0-9a-f]{32,64})\b",
 )
 _HINTS = ("token", "secret", "pass", "pwd", "cred", "auth", "key", "bearer", "sig", "login", "://", "hf_", "k-", "k_")
-_HINTS += ("gh", "github", "kgat", "wandb", "glpat", "akia", "asia", "aiza", "ya29", "xox", "eyj")
+_HINTS += ("gh", "github", "kgat", "wandb", "glpat", "akia", "asia", "aiza", "ya29", "xox", "eyj", "curl")
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,8}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
