@@ -6,6 +6,7 @@ python benchmarks/long_run.py [--hours 12] [--only long|wide|job]
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import statistics
 import subprocess
@@ -99,9 +100,10 @@ def frame_cost(timeline: Timeline) -> str:
 def report_cost(folder: Path) -> str:
     """In a new interpreter, as a user would ask for it."""
     code = "import sys, nbguard; print(len(nbguard.load(sys.argv[1])._repr_html_().encode()))"
-    began = time.perf_counter()
+    began, before = time.perf_counter(), os.times()
     size_bytes = int(subprocess.check_output([sys.executable, "-c", code, folder]))
-    return f"{time.perf_counter() - began:.2f} s, {size_bytes / 1000:.0f} KB of notebook output"
+    cpu_s = sum(os.times()[2:4]) - sum(before[2:4])
+    return f"{time.perf_counter() - began:.2f} s ({cpu_s:.2f} s of CPU), {size_bytes / 1000:.0f} KB of notebook output"
 
 
 def watched(parent: Path, number: int, seconds: float, ranks: int, loaders: int) -> Path:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from nbguard.diagnosis.verdict import Advice, Forecast, ShownStack, Verdict, Where
 from nbguard.errors import NbguardError
-from nbguard.report import bands, live
+from nbguard.report import bands, live, saved
 from nbguard.report.compare import compare
 from nbguard.report.holders import top
 from nbguard.report.hosts import Host
@@ -207,6 +207,22 @@ def test_a_job_has_a_chart_per_host_and_leads_with_the_failure(save):
     assert len(charts) == 6
     assert "SIGKILL" in charts[0]
     assert "n5 (node 5)" in report.to_text()
+
+
+def test_a_large_job_is_skimmed_to_the_same_verdict(save, monkeypatch):
+    for node in range(3):
+        fate = {} if node == 1 else {"each_mib": 100, "ending": "ok"}
+        records = job(**fate, ticks=3000, mode="command", job="7", host=f"n{node}", node=node, nodes=3)
+        records[500]["used"] = GIB
+        folder = save(records)
+    whole = open_report(folder)
+    monkeypatch.setattr(saved, "JOB_READS_BYTES", 0)
+    skimmed = open_report(folder)
+
+    for key in ("cause", "pattern", "confidence", "first_failure", "where", "advice", "peak_bytes"):
+        assert getattr(skimmed, key) == getattr(whole, key)
+    assert [timeline.peak_bytes for timeline in skimmed.timelines] == [GIB, 2200 * MIB, GIB]
+    assert "outline" in skimmed.verdict.notes[-1]
 
 
 @pytest.mark.parametrize(("predicted_mib", "words"), [(1000, "fits"), (2100, "tight"), (2300, "not enough")])

@@ -21,7 +21,7 @@ from .bands import Band, ending
 from .markup import image
 
 BOX = 1000
-PLOT_PX, SMALL_PLOT_PX, TOP_PX = 200, 64, 22
+PLOT_PX, SMALL_PLOT_PX, TOP_PX, LABEL_PX = 200, 64, 22, 14
 MAX_DEATHS, MAX_PHASES = 12, 60
 _PHASE_COLOURS = {
     frames.DATA: "#bfe3d6",
@@ -77,7 +77,9 @@ def path(xs: Iterable[int], ys: Iterable[int]) -> str:
     return " ".join([f"{x},{y}" for x, y in zip(xs, ys, strict=True)])
 
 
-def _layers(axes: Axes, points: Sequence[Point], bands: Sequence[Band], plot_px: int) -> list[dict[str, object]]:
+def _layers(
+    axes: Axes, points: Sequence[Point], bands: Sequence[Band], plot_px: int, labels_before: int
+) -> list[dict[str, object]]:
     """Top band first: each is filled down to the axis, and the next is painted over it."""
     xs = [axes.x(point.t) for point in points]
     totals = [sum(column) for column in zip(*(band.held_bytes for band in bands), strict=True)]
@@ -89,20 +91,20 @@ def _layers(axes: Axes, points: Sequence[Point], bands: Sequence[Band], plot_px:
     floor, layers = [float(BOX)] * len(points), []
     for band in bands:
         roof = [below - held * scale for below, held, scale in zip(floor, band.held_bytes, scales, strict=True)]
-        spot = _label_spot(xs, floor, roof, len(band.label), 14 * BOX / plot_px) if plot_px == PLOT_PX else None
+        spot = _label_spot(xs, floor, roof, len(band.label), labels_before) if plot_px == PLOT_PX else None
         layers.append({"band": band, "path": path(xs, map(round, roof)), "spot": spot})
         floor = roof
     return layers[::-1]
 
 
 def _label_spot(
-    xs: list[int], floor: list[float], roof: list[float], letters: int, height: float
+    xs: list[int], floor: list[float], roof: list[float], letters: int, before: int
 ) -> tuple[int, int] | None:
     """The rightmost place where a label lies wholly inside its band."""
-    for right in range(xs[-1] - 10, 200, -45):
+    for right in range(before - 10, 200, -45):
         stretch = slice(max(0, bisect_right(xs, right - 9 * letters) - 1), bisect_right(xs, right) + 1)
         low, high = min(floor[stretch]), max(roof[stretch])
-        if low - high >= height:
+        if low - high >= LABEL_PX * BOX / PLOT_PX:
             return right, round((low + high) / 2)
     return None
 
@@ -151,7 +153,7 @@ def stacked(
         small=small,
         xs=xs,
         total=path(xs, (axes.y(point.used_bytes) for point in points)),
-        layers=_layers(axes, points, bands, plot_px),
+        layers=_layers(axes, points, bands, plot_px, axes.x(events[0][0]) if events else xs[-1]),
         limit_bytes=limit_bytes,
         events=[(axes.x(t), label) for t, label in events],
         phases=phases,

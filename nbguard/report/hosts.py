@@ -10,7 +10,7 @@ from ..diagnosis.timeline import Point, Timeline
 from ..units import format_size
 from . import bands, chart
 
-COLUMNS, SMALL_COLUMNS = 64, 12
+COLUMNS, SMALL_COLUMNS = 64, 9
 MAX_DEVICES = 16
 _LIMITS = {"host": "the machine's RAM", "option": "set with --limit", "slurm": "the Slurm job's memory"}
 

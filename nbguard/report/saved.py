@@ -16,17 +16,19 @@ from ..trace import catalog, folders, machine
 from ..trace.catalog import SavedRun
 from ..trace.jobs import same_job
 from ..trace.reader import TraceReader
+from ..trace.skimming import SkimmingReader
 from . import live, text
 from .hosts import against_limit
 from .markup import Page, render
 from .model import Report, tone
 
+JOB_READS_BYTES = 32 << 20  # about three seconds of reading; of a larger job, only the leading host is read in full
 LIST_READS_BYTES = 24 << 20  # about two seconds of reading; older runs are listed from their traces' ends alone
 
 
-def load_timeline(run: SavedRun) -> Timeline:
+def load_timeline(run: SavedRun, skim: bool = False) -> Timeline:
     running = run.running  # asked first, so that a run which ends during the reading is not taken for abandoned
-    with closing(TraceReader(run.trace)) as reader:
+    with closing(SkimmingReader(run.trace, run.size_bytes) if skim else TraceReader(run.trace)) as reader:
         timeline = Timeline(reader.header)
         for record in reader.read():
             timeline.add(record)
@@ -36,7 +38,18 @@ def load_timeline(run: SavedRun) -> Timeline:
     return timeline
 
 
+def _large_job(runs: Sequence[SavedRun]) -> Report:
+    timelines = [load_timeline(run, skim=True) for run in runs]
+    lead = Report(judge_job(timelines), timelines).lead
+    timelines = [load_timeline(run) if one is lead else one for run, one in zip(runs, timelines, strict=True)]
+    verdict = judge_job(timelines)
+    verdict.notes.append("The job is large, so the other hosts were read in outline and their peaks are approximate.")
+    return Report(verdict, timelines)
+
+
 def _report(runs: Sequence[SavedRun]) -> Report:
+    if len(runs) > 1 and sum(run.size_bytes for run in runs) > JOB_READS_BYTES:
+        return _large_job(runs)
     timelines = [load_timeline(run) for run in runs]
     header = timelines[0].header
     several = len(timelines) > 1 or (header.nodes or 1) > 1
