@@ -81,8 +81,9 @@ class Case:
     def ranks(self) -> int:
         """Workers on this host, counting those that had yet to start."""
         workers = [process for process in self.involved or self.processes if process.role == "worker"]
-        together = max((sum(other.alive_at(w.born_s) for other in workers) for w in workers[-64:]), default=1)
-        return max([together, *(worker.identity.local_ranks or 0 for worker in workers)])
+        if stated := max((worker.identity.local_ranks or 0 for worker in workers), default=0):
+            return stated  # a rank's own subprocesses would be miscounted below
+        return max((sum(other.alive_at(w.born_s) for other in workers) for w in workers[-64:]), default=1)
 
     @property
     def limit_bytes(self) -> int | None:

@@ -17,6 +17,8 @@ from .script import Function, assigned, binds, called, calls, reads
 
 _LAUNCH = r"spawn|start_processes|torch_xla\.launch"
 _MAX_SPAN_LINES = 40  # a longer rewrite is harder to check than to make by hand
+_CAST = "Set XLA_USE_BF16=1, which halves what is sent to the device; the float32 model on the CPU stays as it is."
+_CAST_CODE = 'import os\nos.environ["XLA_USE_BF16"] = "1"'
 _SHARE_XLA = """\
 SHARED_MODEL = xmp.MpModelWrapper(build_model())  # once, and without touching the device
 SERIAL = xmp.MpSerialExecutor()
@@ -44,12 +46,14 @@ def per_rank_copy(case: Case) -> Iterator[Advice]:
         yield from spikes.map_weights(case)
     shared = [] if size.launched else list(_share(case, size, load))
     # On the CPU, a model that is trained or moved to XLA's "device" is copied into every rank again.
-    yield from shared if not size.copied_again else ()
+    last = size.copied_again and not any(advice.predicted_peak_bytes for advice in shared)
+    yield from () if last else shared
     is_data = any(growth.phase == DATA for process in case.involved for growth in process.growth)
-    if case.number("model.bytes") or (case.uses("torch") and not is_data):
-        yield from _halve(case, size, load)
+    halved = list(_halve(case, size, load)) if size.model_bytes or (case.uses("torch") and not is_data) else []
+    yield from halved[:1]
     yield from _fewer_ranks(case, size)
-    yield from shared if size.copied_again else ()
+    yield from halved[1:]
+    yield from shared if last else ()
 
 
 def _unmoved(value: ast.expr) -> ast.expr:
@@ -74,7 +78,8 @@ def _loading_statement(case: Case) -> ast.Assign | None:
 
 def _prerequisites(case: Case, function: Function, value: ast.expr) -> list[ast.stmt] | None:
     """The function's statements that `value` needs above the function; None if it cannot go there."""
-    needed, wanted = [], reads(value) - binds(value)
+    needed: list[ast.stmt] = []
+    wanted = reads(value) - binds(value)
     for statement in reversed([node for node in function.body if (node.end_lineno or 0) < value.lineno]):
         seeds = isinstance(statement, ast.Expr) and calls(statement, "manual_seed|set_seed|seed")
         if binds(statement) & wanted or (seeds and not reads(statement) & binds(function.args)):
@@ -117,7 +122,8 @@ def _share(case: Case, size: Footprint, load: ast.Assign | None) -> Iterator[Adv
     uses = [n.lineno for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == assigned(load)]
     next_use = min((line for line in uses if line > (load.end_lineno or 0)), default=None)
     move = next((node for node in function.body if node.lineno == next_use and moves[:1] == calls(node, "to")), None)
-    if size.xla and (value is not load.value or (moves and assigned(move) == assigned(load))):
+    wrapped = size.xla and (value is not load.value or bool(moves and assigned(move) == assigned(load)))
+    if wrapped:
         # The wrapper has no method but `to`, so it only stands in for a model whose next use is that move.
         if not case.mentions(r"xla_multiprocessing as xmp"):
             lines.append("import torch_xla.distributed.xla_multiprocessing as xmp")
@@ -125,8 +131,14 @@ def _share(case: Case, size: Footprint, load: ast.Assign | None) -> Iterator[Adv
     elif not size.xla and ("torch" in reads(value) or (calls(value, "from_pretrained") and case.uses("torch"))):
         lines += [] if case.mentions(r"import .*\btorch\b(?!\.\S+ as)") else ["import torch"]
         lines.append("torch.set_num_threads(1)  # forked workers hang in a thread pool that their parent has started")
+    advice.predicted_peak_bytes = size.shared(wrapped)
+    halved = size.shared(wrapped, cast=True) if _can_cast(case, size, load) else None
+    if halved and halved <= (case.limit_bytes or 0) < (advice.predicted_peak_bytes or 0):
+        advice.text += f" That alone needs about {format_size(advice.predicted_peak_bytes or 0)}, so also s{_CAST[1:]}"
+        advice.cost += " " + _cast_cost(case)
+        advice.predicted_peak_bytes = halved
+        lines.insert(0, _CAST_CODE)
     edits.append(script.before(function, "\n".join([*lines, f"{name} = {built}", ""])))
-    advice.predicted_peak_bytes = size.shared()
     if not size.forked:
         launch = next(iter(calls(script.tree, _LAUNCH)), None)
         if launch and abs(launch.lineno - function.lineno) <= _MAX_SPAN_LINES:
@@ -140,16 +152,20 @@ def _share(case: Case, size: Footprint, load: ast.Assign | None) -> Iterator[Adv
 
 
 def _halve(case: Case, size: Footprint, load: ast.Assign | None) -> Iterator[Advice]:
-    if spikes.is_half_precision(case, load):
-        return
-    yield from spikes.load_in_bfloat16(case, load, size.in_bfloat16())
-    if size.xla and not any(case.enabled(f"env.XLA_{how}_BF16") for how in ("USE", "DOWNCAST")):
-        text = "Set XLA_USE_BF16=1. It halves the copy sent to the device; the float32 model on the CPU stays as it is."
-        cost = "Every float on the device becomes bfloat16, optimizer state included."
-        cost += "" if case.older("torch_xla", 2, 4) else " Deprecated since torch_xla 2.4, but honoured up to 2.9."
-        if size.mapped and not case.mentions("XLA_USE_BF16"):
-            code = 'import os\nos.environ["XLA_USE_BF16"] = "1"'
-            yield run_first("xla-use-bf16", text, code, cost, size.cast_on_transfer())
+    if not spikes.is_half_precision(case, load):
+        yield from spikes.load_in_bfloat16(case, load, size.in_bfloat16())
+    if _can_cast(case, size, load):
+        yield run_first("xla-use-bf16", _CAST, _CAST_CODE, _cast_cost(case), size.cast_on_transfer())
+
+
+def _can_cast(case: Case, size: Footprint, load: ast.Assign | None) -> bool:
+    already = any(case.enabled(f"env.XLA_{how}_BF16") for how in ("USE", "DOWNCAST")) or case.mentions(r"XLA_\w+_BF16")
+    return size.xla and not already and not spikes.is_half_precision(case, load)
+
+
+def _cast_cost(case: Case) -> str:
+    notice = "" if case.older("torch_xla", 2, 4) else " Deprecated since torch_xla 2.4, but honoured up to 2.9."
+    return "Every float on the device becomes bfloat16, optimizer state included." + notice
 
 
 def _fewer_ranks(case: Case, size: Footprint) -> Iterator[Advice]:

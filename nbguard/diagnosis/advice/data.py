@@ -56,8 +56,8 @@ def _amount(case: Case) -> str:
 
 def rewrites(case: Case, script: Script, statement: ast.stmt) -> Iterator[Advice]:
     """Ways to make one statement hold less."""
-    # What is not the data stays; only a run that finished shows that nothing else was still to come.
-    predicted = case.predict(case.rest_bytes) if case.finding.bytes and case.finding.pattern != "offload" else None
+    whole = case.finding.complete and case.finding.pattern != "per-rank-copy"
+    predicted = case.predict(case.rest_bytes) if whole or case.verdict.outcome == "completed" else None
     value = statement.value if isinstance(statement, ast.Assign) else None
     for call in calls(statement, rf"{_NUMPY}load"):
         if not keyword(call, "mmap_mode", "allow_pickle") and ".npz" not in script.source(call):

@@ -43,17 +43,28 @@ class Footprint:
         copies = ranks * per_rank + once
         return self.case.predict(self.base_bytes + ranks * self.overhead_bytes + copies * self.copy_bytes)
 
+    def _on_host(self, weights: float, sent: float) -> float:
+        """Copies in a rank that holds `weights` privately and sends `sent` to its device, both as shares of one.
+
+        XLA stages each tensor before sending it. In the worst case, one embedding, that is as much again.
+        """
+        if not self.xla:
+            return weights
+        return max(weights, sent * self.device_is_host) + sent
+
     def with_ranks(self, ranks: int) -> int | None:
         measured = (self.largest_bytes - self.overhead_bytes) / (self.copy_bytes or 1)
-        return self._total(ranks, max(measured, 2 if self.device_is_host else 1))
+        return self._total(ranks, max(measured, self._on_host(not (self.xla and self.mapped), 1)))
 
-    def shared(self) -> int | None:
-        if self.xla:
-            return self._total(self.case.ranks, self.device_is_host, 1 if self.mapped else 2)
-        return self._total(self.case.ranks, self.trains_on_host, 1)
+    def shared(self, wrapped: bool, cast: bool = False) -> int | None:
+        if not self.xla:
+            return self._total(self.case.ranks, self.trains_on_host, 1)
+        sent = 0.5 if cast else 1
+        staging = sent * (1 if wrapped else self.case.ranks)
+        return self._total(self.case.ranks, sent * self.device_is_host, staging + (not self.mapped))
 
     def in_bfloat16(self) -> int | None:
-        return self._total(self.case.ranks, 1 if self.xla else 0.5)
+        return self._total(self.case.ranks, self._on_host(0.5, 0.5))
 
     def cast_on_transfer(self) -> int | None:
-        return self._total(self.case.ranks, 1 if self.device_is_host else 0.5)
+        return self._total(self.case.ranks, self._on_host(not self.mapped, 0.5))

@@ -10,6 +10,10 @@ from ..verdict import Advice
 from .case import Case, run_first, template
 from .script import Function, Script, binds, reads
 
+_FORGET_OUTPUTS = """\
+%reset -f out
+hidden = get_ipython().user_ns_hidden  # IPython keeps a second reference to each output here
+hidden.update({name: None for name in hidden if not name.strip("_0123456789")})"""
 _FORGET_TRACEBACK = """\
 import sys
 sys.last_exc = sys.last_value = sys.last_traceback = None
@@ -42,7 +46,7 @@ def held_before_cell(case: Case) -> Iterator[Advice]:
         lines = [f"{name} = None" for name in variables if name in rebound]  # it is unbound after a restart
         lines += [f"del {', '.join(gone)}"] if (gone := [name for name in variables if name not in rebound]) else []
         if any(holder.kind == "output" for holder in spare) or any(map(_is_output, names)):
-            lines.append("%reset -f out")
+            lines.append(_FORGET_OUTPUTS)
         if any(holder.kind == "traceback" for holder in spare) or any("traceback" in name for name in names):
             lines.append(_FORGET_TRACEBACK)
         freed = sum(holder.bytes for holder in spare)
@@ -66,7 +70,7 @@ def _is_output(name: str) -> bool:
 
 def other_process(case: Case) -> Iterator[Advice]:
     timeline = case.timeline
-    neighbours = timeline.system.neighbours if timeline and timeline.system else []
+    neighbours = timeline.neighbours if timeline else []
     largest = max(neighbours, key=lambda neighbour: neighbour.bytes, default=None)
     if timeline and largest and largest.bytes > case.finding.bytes / 4:
         # A report may be read days later, when the PID belongs to something else.

@@ -98,7 +98,7 @@ def leak(case: Case) -> Iterator[Advice]:
     if _is_scalar_tensor(case, keeper.value):
         text = f"Keep the number, not the tensor: through it, `{name}` holds on to each step's graph."
         cost = "On a TPU, .item() waits for the device: do it every few steps." if case.uses("torch_xla") else ""
-        advice = Advice("keep-the-number", text, "", cost, case.predict(case.rest_bytes + 2 * each) if each else None)
+        advice = Advice("keep-the-number", text, "", cost)
         yield script.rewritten(advice, script.swap(keeper.value, f"{value}.item()"))
     if keeper.kind != "sum":
         count = _room_for(case)
@@ -107,7 +107,9 @@ def leak(case: Case) -> Iterator[Advice]:
         grows = f": each pass adds {format_size(each)}" if each else ""
         advice = Advice("bound-container", f"Keep only the last {count} items of `{name}`{grows}.", "")
         advice.cost = "Earlier items are lost; write them to a file if you need them."
-        advice.predicted_peak_bytes = case.predict(case.rest_bytes + (count + 2) * each) if each else None
+        # Under torch's aligned allocations malloc's heap creeps: a fixed loop settled 40 passes' worth above its need.
+        if each and not case.uses("torch"):
+            advice.predicted_peak_bytes = case.predict(case.rest_bytes + (count + 4) * each)
         yield script.rewritten(advice, script.after(keeper.statement, trim))
     makes_tensor = isinstance(keeper.value, ast.Name) or calls(keeper.value, r"\w*(?:model|net)\w*")
     if (

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from ...units import MIB, format_size
 from ..verdict import Advice
+from . import sharding
 from .case import Case, run_first, template
 from .script import Script, calls, keyword
 
-_WORKER_BYTES = 12 * MIB  # the interpreter's own pages that a forked worker writes to
+_WORKER_BYTES = 4 * MIB  # the interpreter's own pages that a forked worker writes to
 _PACKED = '''\
 import array, pickle
 
@@ -65,6 +66,8 @@ def copy_on_write(case: Case) -> Iterator[Advice]:
         yield from no_workers(case, case.predict(case.peak_bytes - sum(case.held_at_peak(loaders))))
     if not found and not case.mentions(r"class Packed\b"):
         yield packed
+    if not loaders and case.ranks > 1:
+        yield sharding.fewer_workers(case, case.ranks // 2, None)
 
 
 def no_workers(case: Case, predicted: int | None = None) -> Iterator[Advice]:

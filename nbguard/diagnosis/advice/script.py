@@ -73,6 +73,13 @@ def assigned(statement: ast.AST | None) -> str | None:
     return None
 
 
+def _as_typed(text: str) -> str:
+    """IPython keeps an earlier cell only in the form that it ran, with `!` and `%` lines turned into calls."""
+    text = re.sub(r"(?m)^( *)get_ipython\(\)\.system\((['\"])([^\\\n]*)\2\)$", r"\1!\3", text)
+    magic = r"(?m)^( *)get_ipython\(\)\.run_line_magic\('(\w+)', '([^\\\n]*)'\)$"
+    return re.sub(magic, lambda match: f"{match[1]}%{match[2]} {match[3]}".rstrip(), text)
+
+
 @lru_cache(maxsize=64)
 def _parse(text: str) -> ast.Module:
     for attempt in (text, _MAGIC.sub(r"\1pass", text)) if len(text) <= MAX_CHARACTERS else ():
@@ -89,7 +96,7 @@ class Script:
     """A cell or a file. Lines are numbered as in the editor; code that does not parse has no statements."""
 
     def __init__(self, label: str, text: str) -> None:
-        self.label, self.text = label, re.sub(r"\r\n?", "\n", text)
+        self.label, self.text = label, _as_typed(re.sub(r"\r\n?", "\n", text))
         self.tree = _parse(self.text)
         self.lines = self.text.split("\n")
         self._starts = [0, *accumulate(len(line) + 1 for line in self.lines)]
@@ -166,7 +173,7 @@ class Script:
             first, last = (first - 1, last) if first else (first, last + 1)
         start = self._starts[first]
         code = advice.replaces = "\n".join(self.lines[first : last + 1])
-        for edit in reversed(sorted(edits, key=lambda edit: (edit.start, edit.end))):
+        for edit in sorted(edits, key=lambda edit: (edit.start, edit.end))[::-1]:
             code = code[: edit.start - start] + edit.text + code[edit.end - start :]
         advice.code = code
         lines = f"line {first + 1}" if first == last else f"lines {first + 1}-{last + 1}"

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 
 from ...trace.frames import OPTIMIZER
 from ...trace.records import Holder
-from ...units import format_size
+from ...units import MIB, format_size
 from ..verdict import Advice
 from . import data
 from .case import MARGIN, Case, template
 from .script import Edit, calls, keyword
 
+_INITIALIZE_BYTES = 65 * MIB  # what deepspeed.initialize imports, measured on 0.20
 _COUNT = re.compile(
     r"(?:--(?:nproc[-_]per[-_]node|num_processes|num_gpus|num_accelerators)(?:[= ]|[\"'], *[\"'])"
     r"|\b(?:nprocs|num_processes|max_workers|processes|n_jobs) *= *|\b(?:Pool|ProcessPoolExecutor)\()(\d+)\b"
@@ -85,7 +86,15 @@ def _before_optimizer(case: Case) -> tuple[int, int] | None:
 
 def _needs_bytes(case: Case, ranks: int) -> int | None:
     before, estimate = _before_optimizer(case), deepspeed_estimate_bytes(case, ranks)
-    return before[0] + ranks * before[1] + estimate if before and estimate else None
+    if not (before and estimate):
+        return None
+    outside_bytes, rank_bytes = before
+    # On DeepSpeed's CPU accelerator a rank's flat weights, gradients and buckets, 4 bytes each, are host RAM too.
+    device_bytes = 12 * (case.number("model.params") or 0) * (case.settings.get("env.DS_ACCELERATOR") == "cpu")
+    # The estimate must not fall below what was seen, and a run that died had not finished growing.
+    seen_bytes = 1.25 * (case.peak_bytes - outside_bytes - case.ranks * rank_bytes)
+    set_up_bytes = max(estimate + ranks * (device_bytes + _INITIALIZE_BYTES), seen_bytes)
+    return int(outside_bytes + ranks * rank_bytes + set_up_bytes)
 
 
 def offload(case: Case) -> Iterator[Advice]:

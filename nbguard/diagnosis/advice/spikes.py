@@ -43,7 +43,8 @@ def map_weights(case: Case) -> Iterator[Advice]:
         if keyword(call, "mmap") or calls(call, "BytesIO|open"):
             continue
         edits = script.with_keywords(call, mmap="True", map_location='"cpu"')
-        near = [use for use in calls(script.tree, "load_state_dict") if 0 <= use.end_lineno - call.lineno <= 10]  # type: ignore[operator]
+        near = [use for use in calls(script.tree, "load_state_dict") if -3 <= use.lineno - call.lineno <= 10]
+        near = [use for use in near if use.lineno >= call.lineno or call in use.args]
         cost = "The file must stay in place."
         # assign=True swaps the parameters for the CPU tensors: wrong once an optimizer or a device holds the old ones.
         held = calls(script.tree, r"optim\.\w+|Adam\w*|SGD|to|cuda")
@@ -52,9 +53,7 @@ def map_weights(case: Case) -> Iterator[Advice]:
                 edits += script.with_keywords(use, assign="True")
                 text += " With assign=True the model uses them without a copy."
                 cost += " The parameters take the file's dtype."
-        sized = case.finding.complete and case.finding.each_bytes
-        predicted = case.predict(case.rest_bytes) if sized and case.finding.pattern == "checkpoint-spike" else None
-        yield script.rewritten(Advice("map-weights", text, "", cost, predicted), *edits)
+        yield script.rewritten(Advice("map-weights", text, "", cost), *edits)
         return
 
 

@@ -1,0 +1,265 @@
+"""Workloads that die under a memory cap, and the means to run them again with a fix applied as it was printed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import Kernel
+
+
+@dataclass
+class Workload:
+    pattern: str
+    cap_mb: int
+    setup: str
+    cell: str
+    needs: tuple[str, ...] = ()
+    script: str = ""  # saved as train.py
+    once: str = ""  # what outlives the kernel, such as files and other programs
+
+
+def run(kernel: Kernel, workload: Workload, advice: dict | None = None) -> dict:
+    setup, cell, script = workload.setup, "%%guard\n" + workload.cell, workload.script
+    if advice and advice["replaces"] is not None:
+        assert (setup + cell + script).count(advice["replaces"]) == 1, advice
+        setup, cell, script = (text.replace(advice["replaces"], advice["code"]) for text in (setup, cell, script))
+    (kernel.runs.parent / "train.py").write_text(script)
+    first = advice["code"] if advice and advice["replaces"] is None else "pass"
+    for code in (setup, first):
+        result = kernel.run(code)
+        assert result.ended == "ok", result
+    kernel.run(cell)
+    return kernel.report()
+
+
+def die_then_fix(folder: Path, workload: Workload, *ids: str) -> tuple[dict, list[tuple[dict, dict]]]:
+    """The report of the death, then the first advice (or each one named) with the report of its rerun."""
+    with Kernel(folder, cap_mb=workload.cap_mb, env={"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}) as kernel:
+        if workload.once:
+            assert kernel.run(workload.once).ended == "ok"
+            kernel.restart()
+        death = run(kernel, workload)
+        offered = {advice["id"]: advice for advice in death["advice"]}
+        assert offered.keys() >= set(ids) and offered, death
+        reruns = []
+        for advice in [offered[name] for name in ids] or death["advice"][:1]:
+            kernel.restart()
+            reruns.append((advice, run(kernel, workload, advice)))
+        return death, reruns
+
+
+_FORK = """\
+workers = [multiprocessing.get_context("fork").Process(target=work, args=(n,)) for n in range(4)]
+[worker.start() for worker in workers]
+[worker.join() for worker in workers]
+assert not any(worker.exitcode for worker in workers)"""
+
+WORKLOADS = {
+    "copies": Workload(
+        "per-rank-copy",
+        600,
+        """\
+import multiprocessing, time
+import numpy as np
+
+def work(index):
+    time.sleep(index * 0.4)
+    side = 4500
+    table = np.random.default_rng(0).random((side, side))
+    print(table[index].sum())
+    time.sleep(2)""",
+        _FORK,
+    ),
+    "kept-results": Workload(
+        "leak",
+        400,
+        "import time\nimport numpy as np\nframes = []",
+        """\
+for step in range(150):
+    frame = np.ones((1000, 500))
+    frames.append(frame)
+    time.sleep(0.02)""",
+    ),
+    "kept-graphs": Workload(
+        "leak",
+        700,
+        "import time, torch\nmodel, total = torch.nn.Sequential(torch.nn.Linear(8, 1000), torch.nn.Tanh()), 0",
+        """\
+for step in range(160):
+    error = model(torch.randn(1000, 8)).mean()
+    total += error
+    time.sleep(0.02)""",
+        ("torch",),
+    ),
+    "shared-list": Workload(
+        "copy-on-write",
+        550,
+        """\
+import multiprocessing, time
+lines = [str(n).rjust(400) for n in range(400_000)]
+
+def work(index):
+    for start in range(0, len(lines), 4000):
+        sum(len(lines[n]) for n in range(start, start + 4000))
+        time.sleep(0.02)
+    time.sleep(0.5)""",
+        _FORK,
+    ),
+    "logits": Workload(
+        "eval-accumulation",
+        1000,
+        """\
+import os, torch
+os.environ["USE_TORCH_XLA"] = "0"
+from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
+config = BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=1, intermediate_size=16)
+rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(30_000, (300, 16))]
+trainer = Trainer(
+    BertForMaskedLM(config),
+    TrainingArguments("out", per_device_eval_batch_size=2, use_cpu=True, report_to=[], disable_tqdm=True),
+    eval_dataset=rows,
+    compute_metrics=lambda result: {"rows": len(result.predictions)},
+)""",
+        'assert trainer.evaluate()["eval_rows"] == len(rows)',
+        ("transformers", "accelerate"),
+    ),
+    "snapshot": Workload(
+        "checkpoint-spike",
+        800,
+        "import copy, time, torch\nmodel = torch.nn.Sequential(*[torch.nn.Linear(2000, 2000) for _ in range(24)])",
+        """\
+def save_best():
+    best = copy.deepcopy(model.state_dict())
+    return best
+
+time.sleep(1)
+assert torch.equal(save_best()["3.weight"], model[3].weight)""",
+        ("torch",),
+    ),
+    "second-copy": Workload(
+        "load-spike",
+        800,
+        "import time, torch\nmodel = torch.nn.Sequential(*[torch.nn.Linear(2000, 2000) for _ in range(24)])",
+        """\
+state = torch.load("weights.pt")
+model.load_state_dict(state)
+assert model[5].weight.mean() == 5""",
+        ("torch",),
+        once="""\
+import torch
+sizes = {"weight": (2000, 2000), "bias": (2000,)}
+torch.save({f"{n}.{k}": torch.full(s, float(n)) for n in range(24) for k, s in sizes.items()}, "weights.pt")""",
+    ),
+    "one-array": Workload(
+        "single-allocation",
+        350,
+        "import time\nimport numpy as np",
+        "time.sleep(0.5)\ndistances = np.ones((8000, 8000))\nassert distances.sum() == 8000**2",
+    ),
+    "shards": Workload(
+        "dataset-in-ram",
+        350,
+        "import time\nimport numpy as np",
+        """\
+time.sleep(0.5)
+shards = [np.load(f"shard{n}.npy") for n in range(12)]
+assert sum(shard.sum() for shard in shards) == 12 * 4_000_000""",
+        once='import numpy as np\nfor n in range(12):\n    np.save(f"shard{n}.npy", np.ones(4_000_000))',
+    ),
+    "left-over": Workload(
+        "held-before-cell",
+        600,
+        "import time\nimport numpy as np\nscale = np.ones(10)\nraw = np.ones(52_000_000)\nraw",
+        "features = np.ones(20_000_000) * scale[0]\ntime.sleep(0.5)",
+    ),
+    "neighbour": Workload(
+        "other-process",
+        600,
+        # Linux would otherwise kill the neighbour, which is larger.
+        'import time\nimport numpy as np\nwith open("/proc/self/oom_score_adj", "w") as file:\n    file.write("1000")',
+        "time.sleep(1.5)\nfeatures = np.ones(25_000_000)\ntime.sleep(0.5)",
+        once="""\
+import subprocess, sys
+program = "import os, time; os.fork() and os._exit(0); held = b'x' * (400 << 20); print(flush=True); time.sleep(120)"
+parent = subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, start_new_session=True)
+parent.stdout.readline(), parent.wait()""",
+    ),
+    "shapes": Workload(
+        "recompilation",
+        700,
+        "import torch, torch_xla",
+        """\
+for length in range(1, 150):
+    value = torch.ones(length, 8, device=torch_xla.device())
+    for _ in range(12):
+        value = torch.softmax(value @ value.T @ value, -1)
+    torch_xla.sync()""",
+        ("torch_xla",),
+    ),
+    "small-shm": Workload(
+        "shm-full",
+        900,
+        """\
+import ctypes, subprocess
+assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS: the mount is this kernel's alone
+subprocess.run("mount --make-rprivate / && mount -t tmpfs -o size=32m tmpfs /dev/shm", shell=True, check=True)
+import time, torch
+clips = [torch.ones(1000, 1000)] * 40""",
+        """\
+loader = torch.utils.data.DataLoader(clips, batch_size=4, num_workers=2, prefetch_factor=4, timeout=3)
+for batch in loader:
+    time.sleep(0.2)""",
+        ("torch",),
+    ),
+    "xla": Workload(
+        "per-rank-copy",
+        2000,
+        """\
+import time, types
+import torch, torch_xla, torch_xla.distributed.xla_multiprocessing as xmp
+from torch_xla._internal import pjrt
+from transformers import BertModel
+
+# The CPU backend starts one process. Make it report four chips, each its own replica 0.
+chips = types.SimpleNamespace(
+    physical_chip_count=lambda: 4, configure_multiprocess=lambda *_: None, configure_single_process=lambda: None
+)
+pjrt.plugins = types.SimpleNamespace(using_dynamic_plugins=lambda: True, default=lambda: chips)
+pjrt._merge_replica_results = dict
+
+def _mp_fn(index):
+    model = BertModel.from_pretrained("encoder")
+    model = model.to(torch_xla.device())
+    torch_xla.sync()
+    time.sleep(3)""",
+        'xmp.spawn(_mp_fn, start_method="fork")',
+        ("torch_xla", "transformers"),
+        once="""\
+import subprocess, sys
+config = "BertConfig(vocab_size=100_000, hidden_size=512, num_hidden_layers=3, num_attention_heads=8)"
+make = f"from transformers import BertConfig, BertModel; BertModel({config}).save_pretrained('encoder')"
+subprocess.run([sys.executable, "-c", make], check=True)""",
+    ),
+    "deepspeed": Workload(
+        "offload",
+        1950,
+        "",
+        "!torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port=29631 train.py",
+        ("deepspeed",),
+        once='import numpy as np\nnp.save("rows.npy", np.ones((54_000, 1500), "float32"))',
+        script="""\
+import deepspeed, numpy as np, torch
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and slow to compile
+rows = np.load("rows.npy")
+model = torch.nn.Sequential(*[torch.nn.Linear(1500, 1500) for _ in range(8)])
+zero = {"stage": 2, "reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6}
+zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+config = {"train_micro_batch_size_per_gpu": 1, "zero_force_ds_cpu_optimizer": False, "zero_optimization": zero}
+engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+for row in rows[:2]:
+    engine.backward(engine(torch.tensor(row[None])).sum())
+    engine.step()
+""",
+    ),
+}
