@@ -8,6 +8,7 @@ import os
 import re
 import resource
 import signal
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from .run import RESCUE_SIGNAL
 from .trace.frames import is_user_file
 from .trace.spool import RESCUE_FILE, Spool
 
+ARMING_TIMEOUT_S = 1
 MESSAGE = "nbguard stopped this code just before host RAM ran out. The kernel and its variables are intact."
 _REFUSED = re.compile(r"can't allocate memory|Cannot allocate memory|std::bad_alloc|not enough memory")
 
@@ -56,6 +58,17 @@ class Rescue:
         interrupt = signal.getsignal(signal.SIGINT)
         if callable(interrupt) and interrupt is not signal.default_int_handler:
             interrupt(signal.SIGINT, frame)
+
+    def arm(self, ask: Callable[[], None]) -> None:
+        """Begin a cell. Its first line may be the large allocation, so wait for the recorder to lower the limit."""
+        self.open, self.happened = True, False
+        if self._enabled:
+            waits = hasattr(resource, "prlimit") and self._limit[0] == resource.RLIM_INFINITY
+            deadline_s = time.monotonic() + ARMING_TIMEOUT_S * waits
+            self.lift_limit()
+            ask()
+            while resource.getrlimit(resource.RLIMIT_DATA) == self._limit and time.monotonic() < deadline_s:
+                time.sleep(0.0005)
 
     def lift_limit(self) -> None:
         if self._enabled:

@@ -25,7 +25,7 @@ def test_the_report_names_the_cells_that_left_the_memory(tmp_path):
         notice = kernel.restart().text
         report = kernel.report()
     assert (report["cause"], report["pattern"]) == ("host-oom", "held-before-cell")
-    assert "cell 3" in notice
+    assert "Cell 3 left 300 MiB" in notice
     assert "forgotten" in notice
 
 

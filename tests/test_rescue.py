@@ -63,8 +63,10 @@ def test_on_danger_runs_first_in_the_main_thread(kernel):
     result = kernel.run("""
 import nbguard, threading
 calls = []
+def save(report):
+    calls.append((threading.current_thread().name, len(kept)))
 try:
-    with nbguard.guard(rescue=True, on_danger=lambda report: calls.append((threading.current_thread().name, len(kept)))):
+    with nbguard.guard(rescue=True, on_danger=save):
         kept = []
         while True:
             kept.append(b'x' * (1 << 20))

@@ -59,9 +59,11 @@ def test_a_restart_that_the_user_asked_for_is_no_crash(kernel, now, work):
 
 
 def test_the_trace_alone_gives_a_verdict_when_the_recorder_dies_too(tmp_path):
-    with Kernel(tmp_path, name="a.ipynb") as kernel:
+    with Kernel(tmp_path, cap_mb=320, name="a.ipynb") as kernel:
         cell = (
-            "%%guard --limit 300M\n" + LEAK.format(pause=0.02) + "\n    if len(kept) == 112: print('full', flush=True)"
+            "%%guard\nimport psutil\n"
+            + LEAK.format(pause=0.02)
+            + "\n    if psutil.Process().memory_info().rss - psutil.Process().memory_info().shared > 285 << 20: print('full', flush=True)"
         )
         kernel.run(cell + "; time.sleep(100)", until=lambda seen: seen.stdout and "%load_ext" in seen.html)
         [trace] = kernel.runs.glob("*/trace.jsonl")

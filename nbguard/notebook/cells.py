@@ -80,7 +80,8 @@ class Cells:
             self._guarded, self._open = self._running[-1] if self._running else None, mode == "cell"
             self._watch_tracebacks(guarding)
             guarding.begin_cell(self._label or "cell", self._text(), earlier=self._earlier if self.always else None)
-            guarding.save_caller(file)
+            if guarding.hooks:
+                guarding.hooks.save_cell(file)
             return guarding
         return None
 

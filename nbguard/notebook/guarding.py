@@ -9,8 +9,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from types import CodeType
-from typing import Any
 
 from ..diagnosis.verdict import Verdict
 from ..errors import Faults, Rescued
@@ -24,10 +22,10 @@ from ..report.saved import save_reports
 from ..rescue import Rescue, give_back
 from ..run import RESCUE_SIGNAL, Run
 from ..trace import folders
-from ..trace.tail import TAIL_BYTES, Relay
+from ..trace.tail import Relay
 from . import host
 from .monitor import Monitor
-from .sources import Sources
+from .shell_hooks import ShellHooks
 from .views import NotebookView, View
 
 OnDanger = Callable[[Report], object]
@@ -43,12 +41,15 @@ class Guarding:
         self.options, self.mode, self.faults = options, mode, faults
         self.shell, self.pid = host.current_shell(), os.getpid()
         self.rescue: Rescue | None = None
+        self.hooks: ShellHooks | None = None
+        self._told = self._logged = False
         self.eventful = False  # something happened in this cell that its exception alone does not tell
         self._on_danger = on_danger
         self._cells = 0
         self._view: View | None = None
         self._relay: Relay | None = None
         self._batch = host.is_batch(self.shell)
+        self._view_kind = options.view or host.default_view(self.shell)
         self.run = Run(options)
         self._closing = ExitStack()
         try:
@@ -87,89 +88,29 @@ class Guarding:
         self._inheritance = Inheritance(os.environ, run.spool.token)
         self.probe = Probe(run.spool)
         self.probe.after_fork = self.rescue.close if self.rescue else None
+        if self._view_kind == "widget" and self.mode != "session":
+            with suppress(ImportError):  # the view says so
+                import ipywidgets  # noqa: F401  # now, or the probe would take it for the cell's own import
         self.probe.start()
         if self.shell:
-            self._watch_shell()
+            self.hooks = ShellHooks(self.shell, self.probe, trace_statements=self.mode != "session")
         else:
             self.probe.note_script()
         atexit.register(self.close)
         _current[:] = [self]
 
-    def _watch_shell(self) -> None:
-        self._sources = Sources(self.shell, self.run.spool)
-        self._sources.save_earlier()
-        patches = self.probe.patches
-        run_code, system = self.shell.run_code, self.shell.system
-
-        def noting_statement(code: CodeType, *args: Any, **kwargs: Any) -> Any:
-            if patches.active:
-                with suppress(Exception):
-                    self._statement(code)
-            return run_code(code, *args, **kwargs)  # a coroutine, so this frame is in no traceback
-
-        def noting_failure(command: str) -> Any:
-            tail, began_s, stream = [""], self.run.spool.now(), sys.stdout
-            with ExitStack() as stack:
-                if patches.active and hasattr(stream, "pub_thread"):
-                    stack.callback(vars(stream).pop, "write", None)
-                    vars(stream)["write"] = _keeping_tail(stream.write, tail)
-                result = system(command)
-            if code := self.shell.user_ns.get("_exit_code"):
-                self.eventful = True
-                self.run.spool.write("output", text=tail[0], code=code, began=began_s)
-            return result
-
-        patches.replace(self.shell, "run_code", noting_statement)
-        patches.replace(self.shell, "system", self._expanding(noting_failure))
-        patches.observe(self.shell.display_pub, "clear_output", self._cleared)
-
-    def _expanding(self, system: Callable[[str], Any]) -> Callable[[str], Any]:
-        """`!echo {x}` looks x up in the frame that called shell.system, which would now be ours."""
-
-        def expanding(command: str) -> Any:
-            shell = self.shell
-            expanded, own = shell.var_expand(command, depth=1), vars(shell).get("var_expand")
-
-            def already_expanded(text: str, *_: object, **__: object) -> str:
-                vars(shell).pop("var_expand") if own is None else setattr(shell, "var_expand", own)
-                return text
-
-            shell.var_expand = already_expanded
-            try:
-                return system(expanded)
-            finally:
-                if vars(shell).get("var_expand") is already_expanded:
-                    already_expanded("")
-
-        return expanding
-
-    def _cleared(self, *_: object, **__: object) -> None:
-        self._was_cleared = True
-
-    def _statement(self, code: CodeType) -> None:
-        self._sources.save_running(code.co_filename, self._label, self._text) if self._unsaved else None
-        self._unsaved = False
-        self.probe.sampler.new_statement()
-        self.probe.hook_new_imports()
-        line = next((line for _, _, line in code.co_lines() if line), code.co_firstlineno)
-        self.run.spool.write("statement", file=code.co_filename, line=line)
-        if self.mode != "session":
-            self.probe.tracer.start(current_thread=True)
-
     def begin_cell(self, label: str, text: str, holders: bool = True, earlier: object = None) -> None:
-        self._label, self._text, self._unsaved = label, text, True
-        self._told = self._logged = self._was_cleared = self.eventful = self.probe.saw_failure = False
+        if self.hooks:
+            self.hooks.begin_cell(label, text)
+        self._told = self._logged = self.eventful = self.probe.saw_failure = False
         self._cells += 1
         self.probe.stop_trainer, self.probe.stopped_at_step = False, None
         self.run.spool.write("cell", label=label, text=text[:20_000], earlier=earlier)
-        if self.rescue:
-            self.rescue.open, self.rescue.happened = True, False
-            self.run.wake()
         if host.kernel_of(self.shell):
             self.run.renew_witness()
         if holders:
             self.probe.note_holders(self.shell.user_ns if self.shell else vars(sys.modules["__main__"]))
-        quiet, kind = self.mode == "session", self.options.view or host.default_view(self.shell)
+        quiet, kind = self.mode == "session", self._view_kind
         self._view = View()
         if kind != "text" and host.kernel_of(self.shell):
             self._view = NotebookView(self.shell, f"{self.run.id}-{self._cells}", kind == "widget", self._verdict_url)
@@ -177,13 +118,15 @@ class Guarding:
             with self.faults.contained("draw the live view"), self.monitor.lock:
                 self.monitor.catch_up(lambda timeline: timeline.points, timeout_s=0.5)
                 self._view.open(self.monitor.timeline)
+            self.probe.sampler.forget()
             self.probe.tracer.start(current_thread=True)
         self.monitor.show_in(self._view, quiet)
+        if self.rescue and self.run.recording:
+            self.rescue.arm(self._ask_to_arm)
 
-    def save_caller(self, file: str) -> None:
-        """The cell that began the guard has already started, so no statement announces it."""
-        if self.shell:
-            self._sources.save_running(file, self._label, self._text)
+    def _ask_to_arm(self) -> None:
+        self.run.spool.write("arm")
+        self.run.wake()
 
     def _endangered(self, report: Report) -> None:
         verdict = report.verdict
@@ -222,9 +165,12 @@ class Guarding:
     def end_cell(self, error: BaseException | None) -> str:
         """Record the cell's exception, and return how it ended."""
         self.monitor.view = None
-        self.eventful |= self.monitor.endangered or self.probe.saw_failure
+        self.eventful |= (
+            self.monitor.endangered or self.probe.saw_failure or bool(self.hooks and self.hooks.command_failed)
+        )
         if self.rescue:
             self.rescue.open = False
+            self.rescue.lift_limit()
             self.eventful |= self.rescue.happened
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return "ok"
@@ -241,7 +187,13 @@ class Guarding:
     def show(self, report: Report | None) -> None:
         with self.monitor.lock:
             view, self._view = self._view, None
-            if isinstance(view, NotebookView) and self._was_cleared and report and report.verdict.needs_attention:
+            if (
+                isinstance(view, NotebookView)
+                and self.hooks
+                and self.hooks.output_cleared
+                and report
+                and report.verdict.needs_attention
+            ):
                 view.lasting.shown = False  # the cell's own clear_output() removed it
             if view:
                 view.close(report)
@@ -288,12 +240,3 @@ class Guarding:
 
 def _refused(error: BaseException) -> bool:
     return isinstance(error, Rescued) and error.__suppress_context__ and isinstance(error.__context__, Exception)
-
-
-def _keeping_tail(write: Callable[[str], int], tail: list[str]) -> Callable[[str], int]:
-    def keeping(text: str) -> int:
-        count = write(text)
-        tail[0] = (tail[0] + text)[-TAIL_BYTES:]
-        return count
-
-    return keeping

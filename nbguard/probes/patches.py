@@ -16,8 +16,9 @@ class Patches:
         self._made: list[tuple[Any, str, object, object]] = []
 
     def replace(self, owner: Any, name: str, value: object) -> None:
-        self._made.append((owner, name, vars(owner).get(name, _ABSENT), value))
+        original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
+        self._made.append((owner, name, original, value))
 
     def observe(self, owner: Any, name: str, observer: Callable[..., object], after: bool = False) -> None:
         """Call `observer` with the arguments of each call of `owner.name`, before or after it."""
@@ -41,7 +42,6 @@ class Patches:
                 tell(*args, **kwargs)
             return result
 
-        # Code that took a reference during the run can still pickle it: by name, as the original.
         static = isinstance(vars(owner).get(name), staticmethod)
         self.replace(owner, name, staticmethod(observed) if static else observed)
 

@@ -163,8 +163,11 @@ class Recorder:
             return
         if kind == "growth" and (member := self.tree.members.get(record["pid"])):
             self.stacks.explained(member)
-        if self.rescuer and kind in ("cell", "end"):
-            (self.rescuer.arm if kind == "cell" else self.rescuer.disarm)()
+        if self.rescuer and kind == "arm":
+            self.rescuer.arm()
+            return
+        if self.rescuer and kind == "end":
+            self.rescuer.disarm()
         if kind == "end" and record.get("final", True):
             self.end = record
         else:

@@ -62,7 +62,14 @@ def parse_status(text: bytes) -> Status | None:
         code = (exit_code(int(fields[49])) or None) if dead and len(fields) > 49 else None
         forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
         return Status(
-            int(fields[1]), float(int(fields[19])), dead, forked, int(fields[3]), fields[4] != b"0", int(fields[7]), code
+            int(fields[1]),
+            float(int(fields[19])),
+            dead,
+            forked,
+            int(fields[3]),
+            fields[4] != b"0",
+            int(fields[7]),
+            code,
         )
     except (IndexError, ValueError, OverflowError):
         return None

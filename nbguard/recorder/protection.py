@@ -60,13 +60,13 @@ class Rescuer:
         self._previous: tuple[float, int] | None = None
         self._floor_bytes = 0
         self._fired_s = -REARM_S
-        self._armed = False
+        self._armed = kernel_signal is None  # a kernel arms it for each cell
         if kernel_signal:
             with suppress(OSError, AttributeError):
                 self._original = resource.prlimit(tree.root, resource.RLIMIT_DATA)
 
     def arm(self) -> None:
-        self._armed, self._previous = True, None
+        self._armed, self._previous, self._ceiling_bytes, self._fired_s = True, None, 0, -REARM_S
 
     def disarm(self) -> None:
         self._armed, self._ceiling_bytes = False, 0
