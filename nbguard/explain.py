@@ -24,7 +24,7 @@ MAX_NOTEBOOK_CHARS = 256 << 20  # JSON has to be read whole
 MAX_SHAPES = 20_000
 _DIGITS = b"0123456789"
 _HINTS = [hint.encode() for hint in HINTS]
-_NUMBERS_MATTER = re.compile(rb"exit|return|signal|oom.kill")
+_NUMBERS_MATTER = re.compile(rb"exit|return|signal|oom.kill|code |\] error |large alloc|timeout[ |]+:")
 _TERMINAL_CODES = "\0\a\b\x1b"
 _NOTEBOOK = re.compile(r'\s*\{\s*"(cells|nbformat|nbformat_minor|metadata)"\s*:')
 
@@ -40,10 +40,10 @@ def explain(path: str) -> Verdict:
             _check_is_log(first, name)
             chunks = chain([first], chunks)
             cells = _cell_outputs(chunks, name) if _NOTEBOOK.match(first) and '"cell' in first else None
-            _scan(chunks if cells is None else (text for _, text in cells), reader)
+            lines = _scan(chunks if cells is None else (text for _, text in cells), reader)
     except OSError as error:
         raise NbguardError(f"cannot read {name}: {error.strerror}") from None
-    return judge_log(reader.clues(), reader.interrupted, partial(_place, cells))
+    return judge_log(reader.clues(), reader.interrupted, lines, partial(_place, cells))
 
 
 def _decode(chunks: Iterator[bytes]) -> Iterator[str]:
@@ -76,8 +76,8 @@ def _blocks(chunks: Iterable[str]) -> Iterator[bytes]:
     yield rest
 
 
-def _scan(chunks: Iterable[str], reader: MessageReader) -> None:
-    """Most of a long log is a few lines again with other numbers, so each shape of line is judged once."""
+def _scan(chunks: Iterable[str], reader: MessageReader) -> int:
+    """Returns the number of lines. Most of them repeat others but for their numbers, and are judged only once."""
     dull: set[int] = set()
     number = 1
     for block in _blocks(chunks):
@@ -99,6 +99,7 @@ def _scan(chunks: Iterable[str], reader: MessageReader) -> None:
         if len(dull) < MAX_SHAPES:
             dull.update(hash(shape) for shape in fresh if shape not in hinted)
         number += block.count(b"\n")
+    return number
 
 
 def _unwrap(line: str) -> list[str]:

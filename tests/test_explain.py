@@ -63,6 +63,11 @@ CASES = {
     ],
     ("host-oom", "likely"): [
         "Killed",
+        "Loading model...Killed",
+        "srun: error: n1: tasks 0-3: Killed",
+        "make: *** [train] Error 137",
+        "[rank: 1] Child process with PID 123 terminated with code -9. Forcefully terminating all other processes",
+        "tcmalloc: large alloc 8589934592 bytes == 0x7f @ 0x7f\n^C",
         " 45%|####  | 9/20 [00:10<00:12,  1.1s/it]Killed",
         "run.sh: line 3:  4121 Killed                  python train.py",
         "/bin/bash: line 1: 88 Killed python train.py",
@@ -121,7 +126,11 @@ CASES = {
         "RuntimeError: CUDA has been initialized before the `notebook_launcher` could create a forked subprocess.",
     ],
     ("hang", "likely"): [WATCHDOG + ABORTED, "RuntimeError: Timed out waiting 1800000ms for recv operation"],
+    ("exception", "likely"): ["AttributeError: no attribute 'GetPrototype'\n" + PROGRESS],
     ("exception", "confirmed"): [
+        'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n    f()\nrequests.Timeout: slow',
+        "triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 1",
+        "DistNetworkError: The server socket has failed to listen. EADDRINUSE: address already in use",
         "[rank1]: KeyError: 'labels'\n[rank0]: RuntimeError: Connection reset by peer\nexits with return code = 1",
         "ValueError: bad shape\n*** STEP 5.0 ON n1 CANCELLED AT 10:00 ***\nsrun: error: n1: task 1: Killed",
         "RuntimeError: CUDA error: device-side assert triggered\n" + ABORTED,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..trace.privacy import mask, printable
 from ..units import format_size
 from .advice import advise
-from .messages import Clue
+from .messages import QUIET_LINES, Clue
 from .phrases import Weight
 from .verdict import Failure, Verdict, Where
 
@@ -41,7 +41,7 @@ _NEXT_RUN = "To record the next run, start it with `nbguard run -- COMMAND`, or 
 _KERNEL = re.compile(r"kernel ?(died|crashed|error)|appears to have died|session crashed|your notebook", re.IGNORECASE)
 
 
-def judge_log(clues: list[Clue], interrupted: bool, place: Callable[[int], str]) -> Verdict:
+def judge_log(clues: list[Clue], interrupted: bool, lines: int, place: Callable[[int], str]) -> Verdict:
     """`place` words a line number for the reader."""
     if interrupted and all(clue.weight > Weight.EXCEPTION for clue in clues):
         return Verdict(
@@ -67,6 +67,12 @@ def judge_log(clues: list[Clue], interrupted: bool, place: Callable[[int], str])
         file = _shown(frame.file)
         verdict.where = Where(file, frame.line, _shown(frame.source), re.split(r"[/\\]", file)[-1])
     verdict.evidence = _evidence(clues, place)
+    after = lines - max(other.line_number for other in clues)
+    if after > QUIET_LINES and clue.weight in (Weight.REFUSED, Weight.EXCEPTION):
+        verdict.confidence = "likely"
+        verdict.notes.append(
+            f"The log goes on for {after:,} lines after the last error, so the run may have survived it."
+        )
     advise(None, verdict, [])
     verdict.notes += filter(None, [_UNPROVEN_KILL if unproven else None, _BLIND_SPOTS.get(clue.cause), _NEXT_RUN])
     return verdict

@@ -42,7 +42,9 @@ _SURVIVED = re.compile(
 )
 _EXCEPTION = re.compile(
     r"(?:^|: +|\] ?|what\(\): +)(?:\w+\.){0,8}(?:[A-Z]\w{0,60}(?:Error|Exception)|Exception|StopIteration)(?:: |:?$)"
+    r"|^(?:\w+\.){1,8}(?:errors?|exceptions?)\.[A-Z]\w+: "
 )
+_ANY_CLASS = re.compile(r"(?:\w+\.){1,8}[A-Z][a-z]\w+(?:: |$)|(?:[A-Z][a-z]+){2,8}: ")
 _WRAPPER = re.compile(r"calledprocesserror|processraisedexception|papermillexecutionerror|cellexecutionerror")
 _FRAME = re.compile(r'File "([^"]{1,400})", line (\d{1,9}),? in (\S+)')
 _LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib(?:64)?[/\\]python|[/\\]Lib[/\\]|^<(?!ipython)|/bin/[\w-]+$")
@@ -59,7 +61,7 @@ _RANKS = (
 _PIDS = (r"\bpid(?:\(s\))?[ :=]{1,3}(\d{1,8})", r"kill(?:ed)? process (\d{1,8})", r"line \d+: +(\d{1,8}) ")
 _HOSTS = (r"error: ([\w.-]+): tasks? \d", r" on (?:node )?([\w.-]+) (?:CANCELLED|exited on)", r"^([\w.-]+):\d+:\d+ \[")
 _ASKED = re.compile(
-    r"(?:allocat(?:e|ing|ion of)|reserve|mmap|of size) (\d{1,20}(?:\.\d{0,9})?) ?([kmgtpe]?)(?:i?b\b|\b| ?bytes)"
+    r"(?:alloc(?:ate|ating|ation of)?|reserve|mmap|of size) (\d{1,20}(?:\.\d{0,9})?) ?([kmgtpe]?)(?:i?b\b|\b| ?bytes)"
 )
 
 
@@ -101,12 +103,12 @@ class MessageReader:
         self._wants_source: set[int | None] = set()
         self._clues: dict[tuple[object, ...], Clue] = {}
         self._last_number = self._frame_number = self._stretch = 0
-        self._other_failures = self._launcher_kills = self._ignored = False
+        self._other_failures = self._launcher_kills = self._ignored = self._in_traceback = False
 
     @property
     def wants_every_line(self) -> bool:
         """Whether the next line may matter even without a word from HINTS."""
-        return bool(self._summary_lines_left or self._wants_source)
+        return bool(self._summary_lines_left or self._wants_source or self._in_traceback)
 
     def read(self, line: str, number: int) -> bool:
         """Returns whether the line told anything."""
@@ -116,12 +118,13 @@ class MessageReader:
         lower = line.lower()
         if not (self.wants_every_line or _HINT.search(lower)):
             return False
+        self._in_traceback = bool(self._frame_number) and number - self._frame_number <= 3
         prefix = _PREFIX.match(line)
         body = line[prefix.end() if prefix else 0 :]
         rank = _number(_RANKS, lower)
         if not body or self._is_context(body, rank, number):
             return bool(body)
-        if clue := _recognise(body, lower, number):
+        if clue := _recognise(body, lower, number, self._in_traceback):
             clue.rank, clue.pid, clue.host = rank, _number(_PIDS, lower), _first(_HOSTS, line)
             self._keep(clue, self._frames.get(rank))
         return clue is not None
@@ -206,7 +209,7 @@ def _explains(earlier: Clue, clue: Clue) -> bool:
     return clue.signal == "SIGKILL" and earlier.cause == "killed" and "CANCELLED" in earlier.text
 
 
-def _recognise(body: str, whole: str, number: int) -> Clue | None:
+def _recognise(body: str, whole: str, number: int, in_traceback: bool) -> Clue | None:
     lower = body.lower()
     if _SURVIVED.search(lower):
         return None
@@ -222,7 +225,7 @@ def _recognise(body: str, whole: str, number: int) -> Clue | None:
             clue.asked_bytes = int(float(asked[1]) * 1024 ** " kmgtpe".index(asked[2] or " "))
         return clue
     if (
-        _EXCEPTION.search(body)
+        (_EXCEPTION.search(body) or (in_traceback and _ANY_CLASS.match(body)))
         and not _WRAPPER.search(lower)
         and not re.search(r"\b(warning|info|debug)\b\W", whole[:60])
     ):

@@ -38,7 +38,7 @@ def _phrase(cause: str, sure: bool, weight: Weight, pattern: str, meaning: str, 
 # Patterns see the line in lower case. The first to match decides, so special cases come before general ones.
 PHRASES = (
     _phrase("host-oom", True, Weight.STATED,
-            r"detected [1-9]\d* oom[-_]kill|task [\d,-]+: out of memory|exceeded (job |step |virtual )?memory limit"
+            r"detected [1-9]\d* oom[-_]kill|tasks? [\d,-]+: out of memory|exceeded (job |step |virtual )?memory limit"
             r"|\bout_of_memory\b|\bout_of_me\+|term_memlimit|job killed: v?mem ",
             "The scheduler killed the job at its memory limit.", "SIGKILL"),
     _phrase("host-oom", True, Weight.STATED,
@@ -48,9 +48,10 @@ PHRASES = (
     _phrase("host-oom", True, Weight.STATED,
             r"tried to allocate more memory than is available|crashed after using all available ram"
             r"|node (was )?running low on memory|killed due to memory pressure|low on resource: memory"
-            r"|exceeding (physical )?memory limits",
+            r"|exceeding (physical )?memory limits|notebook out of memory",
             "The platform says that host RAM ran out."),
-    _phrase("killed", True, Weight.STATED, r"due to time limit|term_runlimit|job killed: walltime|state: timeout",
+    _phrase("killed", True, Weight.STATED,
+            r"due to time limit|term_runlimit|job killed: walltime|state[:=] ?timeout|\btimeout[ |]+\d+:\d+(?![:\d])",
             "The scheduler ended the job at its time limit."),
     _phrase("killed", True, Weight.STATED, r"cancelled at .{0,40}due to (preemption|node failure|job requeue)",
             "Slurm took the node away from the job."),
@@ -73,20 +74,23 @@ PHRASES = (
     _phrase("init-before-fork", True, Weight.REFUSED,
             r"runtime is already initialized|cannot re-?initialize (cuda|xpu|npu) in forked"
             r"|has been initialized before the .?notebook_launcher|to launch a multi-\w+ training from your notebook"
-            r"|to train on tpu in colab or kaggle kernel, the|initializecomputationclient\(\) can only be called once",
+            r"|to train on tpu in colab or kaggle kernel, the|initializecomputationclient\(\) can only be called once"
+            r"|computationclient already initialized",
             "The parent process used the device before it started the workers."),
-    _phrase("init-before-fork", False, Weight.REFUSED, r"cuda error: initialization error|replication devices already",
+    _phrase("init-before-fork", False, Weight.REFUSED,
+            r"cuda error: initialization error|cannot replicate if number of devices \(1\)",
             "The device runtime could not start, as happens in a child forked after its parent used the device."),
     _phrase("host-oom", True, Weight.REFUSED,
             r"defaultcpuallocator: (can.t allocate|not enough memory)|device:cpu:\d+ by allocator"
             r"|resource_exhausted: out of memory allocating \d",
             "The allocator was refused host RAM."),
     _phrase("device-oom", True, Weight.REFUSED,
-            r"\b(cuda|hip|xpu|npu|mps|gpu|rocm)\b.{0,60}out of memory|(cuda|hip)_?error_?(out_?of_?memory|memoryalloc)"
+            r"\b(cuda|hip|xpu|npu|mps|gpu|rocm)\b[^;]{0,60}out of memory|(cuda|hip)_?error_?(out_?of_?memory|memoryalloc)"
             r"|torch\.(cuda\.)?outofmemoryerror|(cublas|cudnn|cusolver)_status_alloc_failed|cufft_alloc_failed"
             r"|out of memory in memory space|exceeded hbm capacity|oom when allocating tensor|cupy.{0,40}outofmemory"
             r"|(resource[_ ]?exhausted).{0,200}(hbm|out of memory|allocat|attempting to reserve)|out of hbm"
-            r"|allocator \(gpu.{0,20}ran out of memory",
+            r"|allocator \(gpu.{0,20}ran out of memory|outofmemoryerror: allocation on device"
+            r"|no executable batch size found",
             "The accelerator's own memory ran out."),
     _phrase("host-oom", True, Weight.REFUSED,
             r"(?<!outof)(?<!shared)memoryerror(: |:?$|\()|std::bad_alloc|memory allocation of \d+ bytes failed"
@@ -100,6 +104,11 @@ PHRASES = (
             "Native code corrupted its heap or stack.", "SIGABRT"),
     _phrase("native-crash", True, Weight.SIGNAL, r"fatal exception: access violation|exit code -1073741819",
             "Native code used an invalid address."),
+    _phrase("native-crash", False, Weight.EXCEPTION,
+            r"\*\*\* check failure stack trace|^f\d{4} .{0,120}check failed",
+            "A native library failed one of its own checks, and aborted."),
+    _phrase("exception", True, Weight.EXCEPTION, r"error: .{0,200}address already in use",
+            "Another process holds the port, perhaps a rank left over from an earlier run."),
     _phrase("hang", False, Weight.TIMEOUT,
             r"collective operation timeout|timed out waiting \d+ ?ms for|timed out initializing process group"
             r"|watchdog got stuck|failed to pass monitoredbarrier|dataloader timed out|wait timeout after \d"
@@ -116,6 +125,8 @@ PHRASES = (
             r"deadkernelerror|kernel died|kernel.{0,200}appears to have died|kernel crashed|restarting kernel \(\d"
             r"|session crashed",
             "The notebook's kernel died. Jupyter does not say how."),
+    _phrase("host-oom", False, Weight.EXITED, r"tcmalloc: large alloc \d{10}",
+            "The last sign of trouble is a very large allocation, which tcmalloc announces but does not refuse."),
     _phrase("unknown", False, Weight.ECHO,
             r"socket closed|connection (closed|reset) by (remote )?peer|nccl error|failed to meet rendezvous"
             r"|nccl(system|remote|internal|unhandledcuda)error|nccl communicator was aborted|broken ?pipe"
@@ -131,13 +142,15 @@ ENDINGS = tuple(re.compile(pattern) for pattern in (
     r"(?:number )?(?P<signal>\d+|sig[a-z]+|[a-z][a-z ]{3,26})",
     r"<signals\.(?P<signal>sig[a-z]+): \d+>",
     r"signal (?P<signal>\d+) \(\w+\) received by",
+    r"(?:was sent |exitcode=-|\] signal: )(?P<signal>sig[a-z]+|[a-z][a-z ]{3,26})",
+    r"(?:\] error |\bexited \(|terminated with code )(?P<code>-?\d{1,3})\b",
     r"received (?:signals\.)?(?P<signal>\w+) death signal",
     r"(?:\*\*\* |exit codes of the workers are \{)(?P<signal>sig[a-z]+)\b",
     r"(?:exit ?code|return ?code|exit status|exited with(?: status| code)?)\"?(?: of)?[ :=(]{1,12}"
     r"(?P<code>-?\d{1,3})\b",
     r"fatal python error: (?P<signal>segmentation fault|aborted|bus error|illegal instruction|floating.point ex\w+)",
     r"unexpected (?P<signal>segmentation fault|bus error|floating.point exception) encountered",
-    r"(?:^|\d+ +|\]\+? +|task [\d,-]+: |zsh: |\^c|\] ?|/s\]|/it\])"
+    r"(?:^|\d+ +|\]\+? +|tasks? [\d,-]+: |zsh: |\^c|\.\.\.|\] ?|/s\]|/it\])"
     r"(?P<signal>killed|terminated|segmentation fault|aborted|bus error|illegal instruction|floating point exception)"
     r"(?:$|: \d+$|  +\S| ?\(core dumped\)| (?:\S*/)?(?:python|torchrun|accelerate|deepspeed))",
     r"\[\d+\]: (?P<signal>segfault) at",
@@ -150,5 +163,15 @@ HINTS = (
     *("space", "disk", "open files", "ancdata", "initializ", "launch", "tpu in", "already", "hbm", "corrupt", "smash"),
     *("timed out", "timeout", "limit", "cancel", "watchdog", "deadline", "died", "crash", "restarting", "closed"),
     *("by peer", "broken", "return", "illegal", "free()", "chunk()", "unable", "resource", "paging", 'file "'),
-    *("root cause", "interrupt", "traceback", "out_of", "walltime", "unexpected pos"),
+    *(
+        "root cause",
+        "replicat",
+        "batch size",
+        "exhausted",
+        "interrupt",
+        "traceback",
+        "out_of",
+        "walltime",
+        "unexpected pos",
+    ),
 )
