@@ -19,50 +19,53 @@ _DATA = re.compile(
 )
 _EVALUATES = re.compile(r"(?<![a-z])(eval(uat\w+)?|val(id(ation)?)?|test|dev)_?(load|dl|set|data|ds|batch|step|row)")
 _PREDICTIONS = re.compile(r"logit|pred(s|ict|_)|probs|probabilit")
+_NO_GRADIENTS = re.compile("no_grad|inference_mode")
 _LEARNS = re.compile(r"\.backward\(|\.step\(|\.(partial_)?fit\(")
-_STEPS = re.compile(r"(?<![a-z])(step|epoch|batch|iteration|loader)|^while true")
+_STEPS = re.compile(r"(?<![a-z])(step|epoch|iteration|\w*loader)|^for batch|^while true")
 
 
 def activity(timeline: Timeline, site: Site) -> str | None:
     if site.phase in (IMPORTING, CHECKPOINT, EVALUATION, OPTIMIZER) or site.frame is None:
         return site.phase
-    text, source = text_of(timeline, site.frame), source_of(timeline, site.frame).lower()
-    stores = keeper(timeline, site.frame)
-    kept_as = source_of(timeline, stores).lower() if stores else source
-    loops = [syntax.lines_of(text, loop).lower() for loop in syntax.loops_around(text, site.frame.line)]
-    header = loops[-1].partition("\n")[0].strip() if loops else source.partition(" for ")[2]
-    learning = bool(loops and _LEARNS.search(loops[-1])) or site.phase == TRAINING
-    stepping = learning or (bool(loops) and bool(_STEPS.search(header)))
-    reads_files = site.read_bytes >= site.bytes / 20
+    source, stores = source_of(timeline, site.frame).lower(), keeper(timeline, site.frame)
+    # A function's value is judged by the loop that keeps it.
+    looped = syntax.loops_around(text_of(timeline, site.frame), site.frame.line)
+    place = stores if stores and not looped else site.frame
+    text = text_of(timeline, place)
+    loops = [syntax.lines_of(text, loop).lower() for loop in syntax.loops_around(text, place.line)]
+    body = loops[-1] if loops else source
+    header = body.partition("\n")[0].strip() if loops else source.partition(" for ")[2]
+    target = re.split(r" = | \+= |\.append|\.extend", source_of(timeline, stores).lower() if stores else source)[0]
+    learning = _LEARNS.search(body) is not None
+    stepping = learning or (bool(loops) and _STEPS.search(header) is not None)
+    loaded = MODEL if _WEIGHTS.search(source) or site.phase == MODEL else DATA
 
     if re.match(r"(import|from) ", source):
         return IMPORTING
-    if _SAVES.search(source) and not (loops and stores and "state_dict()." not in header and site.visits > 2):
+    if _SAVES.search(source) and not (stepping and stores and site.visits > 2):
         return CHECKPOINT
-    if not learning and (_EVALUATES.search(header) or _predicts(text, site.frame.line, kept_as)):
+    predicts = _EVALUATES.search(header) or _PREDICTIONS.search(target) or _without_gradients(text, place.line)
+    if header and not learning and predicts and (stores or not loops):
         return EVALUATION
-    if (stepping and stores) or site.phase == TRAINING:
+    if (stepping and stores) or (site.phase == TRAINING and not _READS.search(source)):
         return TRAINING
-    if _READS.search(source) or (_READS.search(header) and not stepping):
-        return MODEL if _WEIGHTS.search(source) or site.phase == MODEL else DATA
+    if _READS.search(source) or (_READS.search(body) and not stepping):
+        return loaded
     if site.phase:
         return site.phase
-    if reads_files and not stepping:
-        return MODEL if _WEIGHTS.search(source) else DATA
-    target = re.split(r" = |\.append|\.extend", kept_as)[0]
+    if not stepping and site.read_bytes >= max(site.bytes / 20, 4 << 20):
+        return loaded
     itemised = " for " in source or (loops and stores and not header.startswith("while"))
     return DATA if itemised and not stepping and _DATA.search(target) else None
 
 
-def _predicts(text: str, line: int, source: str) -> bool:
-    around = syntax.enclosing(text, line)
-    no_gradients = any(
-        isinstance(node, ast.With) and re.search("no_grad|inference_mode", ast.unparse(node.items[0]))
-        for node in around
-    )
-    repeated = bool(syntax.loops_around(text, line)) or " for " in source
-    named = _PREDICTIONS.search(source) is not None
-    return repeated and (named or (no_gradients and ".eval()" in text)) and not _LEARNS.search(text)
+def _without_gradients(text: str, line: int) -> bool:
+    function = syntax.function_around(text, line)
+    guards = [node.items[0] for node in syntax.enclosing(text, line) if isinstance(node, ast.With)]
+    if any(_NO_GRADIENTS.search(ast.unparse(node)) for node in (*guards, *getattr(function, "decorator_list", ()))):
+        return True
+    above = "\n".join(text.split("\n")[function.lineno if function else 0 : line])
+    return above.rfind(".eval()") > above.rfind(".train()")
 
 
 def is_kept_each_pass(timeline: Timeline, site: Site) -> bool:

@@ -12,7 +12,8 @@ from . import syntax
 from .timeline import Process, Timeline
 from .verdict import Where
 
-_IDLE = re.compile(r"^(await +)?[\w.]*\b(sleep|join|wait|barrier)\([^\[]*\)$|^pass$")
+MAX_SOURCES = 60
+_IDLE = re.compile(r"^(await +)?[\w.]*\b(sleep|join|wait|barrier)\([^\[]*\)$|^pass$|run_line_magic\(.guard")
 _TRACEBACK_LINE = re.compile(r'File "([^"\n]+)", line (\d{1,9}), in (\S+)')
 
 
@@ -73,10 +74,23 @@ def statement_at(timeline: Timeline, t: float) -> Frame | None:
 
 
 def keeper(timeline: Timeline, frame: Frame) -> Frame | None:
+    """The line that keeps what this one allocates, followed out of a function and into the user's own method."""
+    sources = list(timeline.sources.values())[-MAX_SOURCES:]
     line = syntax.keeper_line(text_of(timeline, frame), frame.line)
-    if line is None:
+    places = [(frame.file, line)] if line else []
+    if not places and syntax.function_around(text_of(timeline, frame), frame.line):
+        running = [source for source in sources if source.file == frame.file or source.file in _running(timeline)]
+        places = [(s.file, line) for s in running for line in syntax.keepers_of_result(s.text, frame.function)]
+    if len(places) != 1:
         return None
-    return frame if line == frame.line else Frame(frame.file, line, frame.function, user=True)
+    found = frame if places[0] == (frame.file, frame.line) else Frame(*places[0], user=True)
+    method = re.match(r"[\w.]+\.(\w+)\(", source_of(timeline, found))
+    inside = [(s.file, syntax.keeper_inside(s.text, method[1])) for s in sources] if method else []
+    return next((Frame(file, line, user=True) for file, line in reversed(inside) if line), found)
+
+
+def _running(timeline: Timeline) -> list[str]:
+    return [statement.file for statement in timeline.statements[-1:]]
 
 
 def _working_line(timeline: Timeline, frame: Frame | None) -> Frame | None:
@@ -86,7 +100,7 @@ def _working_line(timeline: Timeline, frame: Frame | None) -> Frame | None:
     lines = text_of(timeline, frame).split("\n")[: frame.line - 1]
     for number in range(len(lines), 0, -1):
         source = lines[number - 1].strip()
-        if re.match(r"(async )?def ", source):
+        if re.match(r"(async )?def |%", source):
             break
         if re.search(r"[(\[*]", source) and not _IDLE.search(source) and not re.match(r"(#|print\b|if |for )", source):
             return Frame(frame.file, number, frame.function, source, user=True)
@@ -124,8 +138,7 @@ def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -
 
     for growth in process.growth:
         if growth.t <= t + 0.2:
-            frame = growth.frame if growth.visits or growth.bytes < 0 else _working_line(timeline, growth.frame)
-            site = site_for(frame, growth.phase, growth.t)
+            site = site_for(_working_line(timeline, growth.frame), growth.phase, growth.t)
             site.bytes += growth.bytes
             site.visits += growth.visits
             site.read_bytes += growth.read_bytes
@@ -145,14 +158,22 @@ def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -
     return sorted((site for site in sites.values() if site.bytes > 0), key=lambda site: -site.bytes)
 
 
+def _is_inherited(timeline: Timeline, site: Site, frame: Frame) -> bool:
+    """Whether a forked worker was in library code, where the nearest line of the user's is its parent's."""
+    forked = site.process.birth is not None and site.process.birth.inherited_bytes > 0
+    iterates = site.process.role == "loader" and source_of(timeline, frame).startswith("for ")
+    return forked and (frame.function == "<module>" or iterates)
+
+
 def heaviest_line(timeline: Timeline, sites: list[Site], kept: bool = False) -> Frame | None:
     """The line that added most, over all processes. With `kept`, a value counts against the line that stores it."""
-    totals: dict[tuple[str, int], int] = {}
+    totals: dict[tuple[str, int], float] = {}
     frames: dict[tuple[str, int], Frame] = {}
     for site in sites:
         if site.frame:
             stores = keeper(timeline, site.frame) if kept else None
+            weight = 0.05 if _is_inherited(timeline, site, site.frame) else 3 if stores else 1
             frame = stores or site.frame
             frames[frame.file, frame.line] = frame
-            totals[frame.file, frame.line] = totals.get((frame.file, frame.line), 0) + site.bytes * (3 if stores else 1)
+            totals[frame.file, frame.line] = totals.get((frame.file, frame.line), 0) + site.bytes * weight
     return frames[max(totals, key=totals.__getitem__)] if totals else None

@@ -9,7 +9,7 @@ from ..trace import records as r
 from ..units import format_duration, format_size
 from . import failures
 from .failures import CRASHES, Ending, error_text
-from .hangs import Wait, find_hang
+from .hangs import TIMEOUT, Wait, find_hang
 from .messages import Clue
 from .timeline import Process, Timeline
 
@@ -72,7 +72,7 @@ def _after_clean_end(timeline: Timeline, strong: list[Ending], endings: list[End
             return _explain(timeline, ending)
     for output in timeline.outputs:
         if output.code and output.code not in (130, 141, -2, -13):  # an interrupt, or `| head`
-            during = [ending for ending in endings if output.began <= ending.t and ending.process.born_s <= output.t]
+            during = [ending for ending in endings if output.began <= ending.process.born_s <= output.t]
             told = any(clue.cause not in (None, "unknown") for clue in failures.clues_in(output.text))
             if during or told or output.code < 0 or output.code - 128 in failures.SIGNALS:
                 return _failure(timeline, during)
@@ -101,24 +101,28 @@ def _failure(timeline: Timeline, endings: list[Ending]) -> Cause:
     if strong:
         return _explain(timeline, strong[0])
     # Only reactions are left. The earliest death that nobody in the run asked for is the best lead.
-    recent.sort(
-        key=lambda e: (e.process.is_root, e.error is not None, failures.was_stopped_by_run(e.process, e.signal), e.t)
-    )
+    recent = sorted(recent, key=lambda e: (e.process.is_root, _is_clean_up(e, recent), e.error is not None, e.t))
     silent = [
         Ending(process, process.ended_s)
         for process in timeline.processes
-        if process.code is None and process.role in ("worker", "loader") and not (process.errors or process.signalled)
+        if process.code is None and failures.ran_python(process) and not process.errors and not process.is_root
         if process.ended_s is not None and process.ended_s >= timeline.now_s - failures.AFTERMATH_S
     ]
     lead = recent[0] if recent else None
+    silent = [ending for ending in silent if not any(ending.process is other.process for other in recent)]
     if silent and (lead is None or lead.error or failures.was_stopped_by_run(lead.process, lead.signal)):
         lead = min(silent, key=lambda ending: ending.t)
     return _explain(timeline, lead)
 
 
+def _is_clean_up(ending: Ending, endings: list[Ending]) -> bool:
+    """Whether the run stopped this process after another had failed."""
+    return failures.was_stopped_by_run(ending.process, ending.signal) and any(other.t < ending.t for other in endings)
+
+
 def _timed_out(ending: Ending) -> bool:
     text = error_text(ending.error) if ending.error else ""
-    return ending.signal == "SIGABRT" or re.search(r"time(d )?out", text, re.IGNORECASE) is not None
+    return ending.signal == "SIGABRT" or TIMEOUT.search(text) is not None
 
 
 def _explain(timeline: Timeline, ending: Ending | None) -> Cause:
@@ -146,6 +150,10 @@ def _explain(timeline: Timeline, ending: Ending | None) -> Cause:
         return named
     if full := _shm_full(timeline, ending, signal, t):
         return full
+    timeout = next((clue for clue in clues if clue.cause == "hang" and not clue.consequence), None)
+    if timeout and ending and signal in (None, "SIGABRT"):
+        wait = Wait(ending.process, t, "gave up waiting for the others", error.frames if error else [])
+        return Cause("hang", "likely", ending, [f"The error says: {timeout.text[:300]}"], message=shown, waits=[wait])
     if signal in CRASHES:
         return Cause("native-crash", "confirmed", ending, [f"It received {signal}."], message=stderr or shown)
     if signal:
@@ -232,8 +240,12 @@ def _killed(timeline: Timeline, ending: Ending | None, signal: str) -> Cause:
 
 
 def _sender(timeline: Timeline, process: Process, signal: str) -> Process | None:
-    sent = [sent for sent in process.signalled if failures.signal_name(sent.signal) == signal]
-    return timeline.by_pid.get(sent[0].pid) if sent else None
+    sent = failures.signal_from_run(process, signal)
+    if sent is None:
+        return None
+    # A pool that finds one worker dead signals them all, sometimes before the recorder has seen that death.
+    others = (other for peer in timeline.processes if peer is not process for other in peer.signalled)
+    return None if any(abs(other.t - sent.t) < 0.2 for other in others) else timeline.by_pid.get(sent.pid)
 
 
 def _slurm_reason(timeline: Timeline, t: float, signal: str) -> str | None:

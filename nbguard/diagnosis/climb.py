@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,8 +28,9 @@ class Grower:
     times: list[float]
     usages: list[Usage]
     sites: list[Site]
+    stalled_s: float  # from here on Linux was reclaiming at the limit, and every process looks level
 
-    @property
+    @cached_property
     def built_bytes(self) -> int:
         """Growth apart from imports, which every fresh interpreter pays for."""
         return self.grown_bytes - sum(site.bytes for site in self.sites if site.phase == IMPORTING)
@@ -36,18 +38,19 @@ class Grower:
     @cached_property
     def trend(self) -> Trend | None:
         sizes = [usage.anon_bytes for usage in self.usages]
-        last = max(range(len(sizes)), key=lambda index: (sizes[index] >= 0.97 * self.now.anon_bytes, -index), default=0)
-        if not sizes or self.times[-1] - self.times[last] > max(2, (self.times[-1] - self.times[0]) / 4):
-            return None
-        last = max(last, max(range(len(sizes)), key=sizes.__getitem__))
-        return steady_rise(self.times[: last + 1], sizes[: last + 1], LEAK_S)
+        return _rise_until(self.times, sizes, self.stalled_s)
 
-    @property
+    @cached_property
     def level_s(self) -> float:
         """How long it has been at its present size."""
         floor_bytes = self.now.anon_bytes - max(2 * MIB, self.grown_bytes // 50)
         lower = [t for t, usage in zip(self.times, self.usages, strict=True) if usage.anon_bytes < floor_bytes]
-        return self.times[-1] - (lower[-1] if lower else self.times[0]) if self.times else 0
+        return max(0, self.stalled_s - (lower[-1] if lower else self.times[0])) if self.times else 0
+
+    @property
+    def has_levelled(self) -> bool:
+        """A slow leak also stays within a few percent for a while, so that has to be a real part of its life."""
+        return bool(self.times) and self.level_s > max(1, (self.times[-1] - self.times[0]) / 10)
 
     @cached_property
     def jump(self) -> tuple[int, int]:
@@ -67,6 +70,10 @@ class Climb:
         self.first = timeline.first or top
         self.points = [point for point in timeline.points if self.first.t <= point.t <= top.t] or [top]
         self.limit_bytes = timeline.limit_bytes or top.used_bytes
+        self.stalled_s = top.t
+        if top.used_bytes > 0.95 * self.limit_bytes and timeline.limit and timeline.limit.source != "option":
+            below = [point.t for point in self.points if point.used_bytes < 0.97 * top.used_bytes]
+            self.stalled_s = below[-1] if below else top.t
         usage = top.usage()
         present = {p.pid: p for p in timeline.processes if p.pid in usage and p.born_s <= top.t + 0.5}
         at_start = self.first.usage()
@@ -105,13 +112,13 @@ class Climb:
         before_bytes = min(at_start.held_bytes, floor_bytes) if at_start and old else 0
         sites = sites_of(self.timeline, process, grown_bytes, self.top.t) if history else []
         times, usages = [t for t, _ in history], [usage for _, usage in history]
-        return Grower(process, now, before_bytes, grown_bytes, copied_bytes, times, usages, sites)
+        return Grower(process, now, before_bytes, grown_bytes, copied_bytes, times, usages, sites, self.stalled_s)
 
     @cached_property
     def trend(self) -> Trend | None:
-        return steady_rise([point.t for point in self.points], [point.used_bytes for point in self.points], LEAK_S)
+        return _rise_until([p.t for p in self.points], [p.used_bytes for p in self.points], self.stalled_s)
 
-    @property
+    @cached_property
     def workers(self) -> list[Grower]:
         return [
             g for g in self.growers if g.process.role in ("worker", "loader") and not g.before_bytes > g.grown_bytes
@@ -120,6 +127,11 @@ class Climb:
     def matters(self, size_bytes: float, share: float = 0.2) -> bool:
         """Whether so much is a real part of what grew, and not noise beside the limit."""
         return size_bytes >= max(share * self.total_growth_bytes, self.limit_bytes / 50)
+
+
+def _rise_until(times: list[float], sizes: list[int], stalled_s: float) -> Trend | None:
+    count = bisect_right(times, stalled_s)
+    return steady_rise(times[:count], sizes[:count], LEAK_S) or steady_rise(times, sizes, LEAK_S)
 
 
 def top_before(timeline: Timeline, t: float | None) -> Point | None:
@@ -131,5 +143,10 @@ def top_before(timeline: Timeline, t: float | None) -> Point | None:
     if not recent:
         return timeline.peak
     # At the limit the total is flat while Linux reclaims, so the latest such point knows most.
+    recent = [point for point in recent if len(point.row) >= len(recent[0].row) or point.t < t - 0.05] or recent
     highest_bytes = max(point.used_bytes for point in recent)
-    return next(point for point in reversed(recent) if point.used_bytes >= 0.995 * highest_bytes)
+    highest = [point for point in recent if point.used_bytes >= 0.995 * highest_bytes]
+    # A victim leaves the list of processes before its memory leaves the total.
+    anon_kib = [sum(point.row[3::5]) for point in highest]
+    floor_kib = max(anon_kib) - abs(max(anon_kib)) * 0.03
+    return [point for point, size in zip(highest, anon_kib, strict=True) if size >= floor_kib][-1]

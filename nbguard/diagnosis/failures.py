@@ -79,11 +79,25 @@ def _signal_of(process: Process, clues: list[Clue]) -> str | None:
         same_rank = clue.pid is None and clue.rank is not None and clue.rank == process.rank
         if clue.signal and (clue.pid == process.pid or same_rank):
             return clue.signal
-    return signal_name(process.signalled[-1].signal) if process.signalled and process.signalled[-1].signal else None
+    sent = [sent for sent in process.signalled if sent.signal in (9, 15) and sent.t <= (process.ended_s or 0)]
+    return signal_name(sent[-1].signal) if sent else None
+
+
+def signal_from_run(process: Process, signal: str | None) -> r.Signal | None:
+    """A pool also signals the worker whose death it is reacting to, so only a signal before the death counts."""
+    before = (sent for sent in process.signalled if process.ended_s is None or sent.t <= process.ended_s)
+    return next((sent for sent in before if signal_name(sent.signal) == signal), None)
 
 
 def was_stopped_by_run(process: Process, signal: str | None) -> bool:
-    return any(sent.pid != process.pid and signal_name(sent.signal) == signal for sent in process.signalled)
+    sent = signal_from_run(process, signal)
+    return sent is not None and sent.pid != process.pid
+
+
+def ran_python(process: Process) -> bool:
+    """False for a fork that became a short shell command before the recorder saw it change."""
+    mere_fork = process.parent and process.parent.command == process.command and not process.identity.role
+    return process.role in ("worker", "loader") and not (mere_fork and not process.settings)
 
 
 def _oom_victims(timeline: Timeline, signals: dict[Process, str | None]) -> dict[Process, float]:
@@ -135,7 +149,7 @@ def _ending(process: Process, signal: str | None, root_error: r.Error | None) ->
             return Ending(process, ended_s, signal, weak=weak or error is not None)
     if error:
         return Ending(process, error.t, error=error, weak=True)
-    if process.code and process.code > 0 and ended_s is not None and process.role in ("worker", "loader"):
+    if process.code and process.code > 0 and ended_s is not None and ran_python(process):
         return Ending(process, ended_s, weak=True)
     return None
 

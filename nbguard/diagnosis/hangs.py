@@ -11,6 +11,7 @@ from .blame import own_frames, source_of
 from .timeline import Process, Timeline
 
 HANG_S = 10
+TIMEOUT = re.compile(r"time(d )?out", re.IGNORECASE)
 _PACKAGES = re.compile(r"/(torch/distributed|torch_xla|accelerate|deepspeed/comm|horovod|mpi4py)/")
 _COLLECTIVE = re.compile(
     r"(monitored_)?barrier|all_?(reduce|gather|to_all)\w*|reduce\w*|broadcast\w*|(gather|scatter)\w*|i?(send|recv)\w*"
@@ -62,16 +63,19 @@ def find_hang(timeline: Timeline) -> list[Wait]:
     """Where each rank waits, those inside a collective first; nothing if any rank was still working."""
     ranks = [process for process in timeline.processes if process.role == "worker"]
     t = _stopped_s(timeline, ranks)
+    # A timeout says how long is too long for this job.
+    timed_out = any(TIMEOUT.search(error.message) for process in ranks for error in process.errors)
+    hang_s = 2 if timed_out else HANG_S
     waits, stuck = [], False
     for process in (process for process in ranks if process.alive_at(t - 1)):
         stall = _last_stall(process, t)
         name = _collective(timeline, process, stall) if stall else None
         # NCCL spins while it waits, so using CPU inside a collective is no sign of progress.
-        if stall is None or (stall.why == "still" and not name) or t - stall.since < HANG_S / 2:
+        if stall is None or (stall.why == "still" and not name) or t - stall.since < hang_s / 2:
             return []
         doing = f"waited {format_duration(t - stall.since)} " + (f"in {name}()" if name else "outside any collective")
         waits.append(Wait(process, stall.since, doing, own_frames(stall.frames), name is not None))
-        stuck |= t - stall.since >= HANG_S
+        stuck |= t - stall.since >= hang_s
     if not stuck or not (any(wait.collective for wait in waits) or _deadlocked(timeline, waits, t)):
         return []
     waits.sort(key=lambda wait: (not wait.collective, wait.process.rank or 0))

@@ -78,9 +78,10 @@ def _with_refusal(climb: Climb, verdict: Verdict, cause: Cause, findings: list[F
     """A request that was refused never shows in the samples. It leads unless it was only the last straw."""
     if not cause.refused:
         return findings
-    asked_bytes, headroom_bytes = cause.asked_bytes, climb.limit_bytes - climb.top.used_bytes
-    lead_bytes = findings[0].bytes if findings else 0
-    if (asked_bytes or headroom_bytes) <= lead_bytes or (asked_bytes or climb.limit_bytes) < climb.limit_bytes / 10:
+    asked_bytes, lead = cause.asked_bytes, findings[0] if findings else None
+    at_least_bytes = asked_bytes or climb.limit_bytes - climb.top.used_bytes
+    crept_up = lead is not None and asked_bytes is None and (lead.pattern == "leak" or lead.where == verdict.where)
+    if crept_up or at_least_bytes <= max(lead.bytes if lead else 0, climb.limit_bytes / 10):
         return findings
     why = f"One allocation asked for {format_size(asked_bytes) if asked_bytes else 'more than there is'}"
     pids = [cause.ending.process.pid] if cause.ending else [climb.timeline.header.root]
@@ -99,7 +100,8 @@ def _describe_memory(climb: Climb, verdict: Verdict, findings: list[Finding]) ->
     verdict.pattern, verdict.why, verdict.where = lead.pattern, lead.why, lead.where or verdict.where
     verdict.evidence += lead.evidence
     for finding in findings[1:3]:
-        if finding.where != lead.where or not finding.pids or finding.pattern == "held-before-cell":
+        same_memory = finding.where == lead.where or lead.pattern == "offload"
+        if not same_memory or finding.pattern in ("held-before-cell", "other-process"):
             verdict.evidence.append(f"Also: {finding.why[:1].lower()}{finding.why[1:]}.")
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from statistics import median
 
 from ..trace.frames import CHECKPOINT, DATA, EVALUATION, IMPORTING, MODEL, OPTIMIZER, TRAINING
 from ..units import format_duration, format_size
 from .activity import LOADING, activity, is_kept_each_pass, planned_bytes
-from .blame import Site, heaviest_line, keeper, source_of, statement_at, user_frame, where_of
+from .blame import Site, heaviest_line, keeper, own_frames, source_of, statement_at, user_frame, where_of
 from .climb import Climb, Grower
 from .leftovers import held_before_cell, other_process
 from .verdict import Finding
@@ -71,7 +72,8 @@ def copy_on_write(climb: Climb) -> Finding | None:
     noun = "DataLoader worker" if forks[0].process.role == "loader" else "forked worker"
     noun += "s" * (len(forks) > 1)
     why = f"{len(forks)} {noun} copied {format_size(size_bytes)} of their parent's memory by using it"
-    frames = (user_frame(stack.frames) for grower in forks for stack in reversed(grower.process.stacks))
+    stacks = [stack.frames for grower in forks for stack in grower.process.stacks if stack.why == "growth"]
+    frames = map(user_frame, [*map(own_frames, stacks), *stacks])
     frame = next(filter(None, frames), None) or statement_at(climb.timeline, climb.top.t)
     evidence = [
         "Their private memory rose while their resident size stayed level. Reading a Python object writes to it."
@@ -88,6 +90,12 @@ def offloading_ranks(climb: Climb) -> list[Grower]:
     return [g for g in climb.growers if g.process.role == "worker" or any(n in g.process.settings for n in names)]
 
 
+def _makes_rows(climb: Climb, site: Site) -> bool:
+    source = source_of(climb.timeline, site.frame) if site.frame else ""
+    names = re.findall(r"\w+", re.split(r" = |\.append|\.extend", source)[0])
+    return any(holder.rows and holder.name in names for holder in site.process.holders)
+
+
 def offload_parts(climb: Climb) -> dict[str, int]:
     """What the ranks hold, by the phase in which they gained it."""
     ranks = {grower.process for grower in offloading_ranks(climb)}
@@ -95,7 +103,8 @@ def offload_parts(climb: Climb) -> dict[str, int]:
     names |= dict.fromkeys((OPTIMIZER, TRAINING), "Optimizer state and gradients")
     parts: dict[str, int] = {}
     for site in (site for site in climb.sites if site.process in ranks):
-        name = names.get(activity(climb.timeline, site) or "", "Other memory of the ranks")
+        doing = activity(climb.timeline, site) or (DATA if _makes_rows(climb, site) else "")
+        name = names.get(doing, "Other memory of the ranks")
         parts[name] = parts.get(name, 0) + site.bytes
     return parts
 
@@ -122,9 +131,9 @@ def recompilation(climb: Climb) -> Finding | None:
         earlier = [record.count for record in grower.process.compiles if record.t < climb.first.t]
         new = counts[-1].count - max(earlier, default=0) if counts else 0
         if new >= 10 and counts[-1].t >= climb.top.t - max(5, (climb.top.t - climb.first.t) / 4):
-            compiling.append(grower)
+            compiling.append(grower.process)
             count += new
-    sites = [site for grower in compiling for site in grower.sites if activity(climb.timeline, site) not in LOADING]
+    sites = [site for site in _doing(climb, None, TRAINING) if site.process in compiling]
     sites = [site for site in sites if not is_kept_each_pass(climb.timeline, site)]
     if not climb.matters(_total(sites)):
         return None
@@ -138,7 +147,7 @@ def recompilation(climb: Climb) -> Finding | None:
 def _leaking_sites(climb: Climb, grower: Grower) -> list[Site]:
     timeline, trend = climb.timeline, grower.trend
     peers = [peer for peer in climb.workers if peer is not grower and peer.built_bytes >= grower.built_bytes / 2]
-    if peers and any(peer.level_s > 1 and peer.built_bytes >= 0.9 * grower.built_bytes for peer in [grower, *peers]):
+    if peers and any(peer.has_levelled and peer.built_bytes >= 0.9 * grower.built_bytes for peer in [grower, *peers]):
         return []  # it is filling up to the size at which another worker stopped
     sites = []
     for site in grower.sites:
@@ -153,7 +162,7 @@ def _leaking_sites(climb: Climb, grower: Grower) -> list[Site]:
         in_loop = (
             site.frame is not None and keeper(timeline, site.frame) is not None and grower.jump[1] < site.bytes / 2
         )
-        if steady or ((repeated or (in_loop and not peers)) and (grower.level_s < 2 or doing == TRAINING)):
+        if steady or ((repeated or (in_loop and not peers)) and (not grower.has_levelled or doing == TRAINING)):
             sites.append(site)
     return sites
 

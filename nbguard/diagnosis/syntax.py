@@ -11,6 +11,7 @@ from functools import lru_cache
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _STORES = ("append", "appendleft", "extend", "add", "update", "insert", "put", "setdefault")
+_NUMBER = re.compile(r"\.item\(\)|(?:append\(|= )(?:float|int|len)\(|\+= \d")
 
 
 @lru_cache(maxsize=64)
@@ -26,6 +27,7 @@ def parse(text: str) -> ast.Module:
     return ast.Module([], [])
 
 
+@lru_cache(maxsize=1024)
 def enclosing(text: str, line: int) -> list[ast.stmt]:
     """The statements that contain a line, outermost first."""
     statements = (node for node in ast.walk(parse(text)) if isinstance(node, ast.stmt))
@@ -57,26 +59,64 @@ def stored_names(node: ast.stmt) -> set[str] | None:
     return None
 
 
+def _statements(scope: ast.AST) -> list[ast.stmt]:
+    return sorted((node for node in ast.walk(scope) if isinstance(node, ast.stmt)), key=lambda node: node.lineno)
+
+
+def _keeps(text: str, node: ast.stmt) -> set[str] | None:
+    """As stored_names, but a number taken from a value does not keep the value."""
+    names = stored_names(node)
+    return None if names is None or _NUMBER.search(lines_of(text, node)) else names
+
+
+@lru_cache(maxsize=1024)
 def keeper_line(text: str, line: int) -> int | None:
     """The line that keeps what this line made, pass after pass of their loop."""
     around = enclosing(text, line)
     scope = next((node for node in reversed(around) if isinstance(node, (*_LOOPS, *_DEFINITIONS))), None)
     if scope is None:
         return None
-    if stored_names(around[-1]) is not None and not isinstance(around[-1], ast.AugAssign):
+    here = around[-1]
+    if _keeps(text, here) is not None:
         return line
-    made = _names(around[-1].target if isinstance(around[-1], ast.For) else around[-1], ast.Store)
-    later = sorted((n for n in ast.walk(scope) if isinstance(n, ast.stmt) and n.lineno > line), key=lambda n: n.lineno)
+    made = _names(here.target if isinstance(here, ast.For) else here, ast.Store)
+    later = [node for node in _statements(scope) if node.lineno > line]
+    derived, through_another = set(made), None
     for node in later:
-        if re.search(r"\.(item|sum|mean)\(\)\W*$|\b(float|int|len)\(", lines_of(text, node)) and "loss" not in made:
-            continue  # a number is kept, not the value
-        if ".item()" in lines_of(text, node):
-            continue
-        if made & (stored_names(node) or set()):
+        stored = _keeps(text, node) or set()
+        if made & stored:
             return node.lineno
-        if isinstance(node, ast.Assign) and made & _names(node.value, ast.Load):
-            made |= _names(node, ast.Store)
-    return line if stored_names(around[-1]) is not None else None
+        if derived & stored:
+            through_another = through_another or node.lineno
+        elif isinstance(node, ast.Assign) and derived & _names(node.value, ast.Load):
+            derived |= set() if _NUMBER.search(lines_of(text, node)) else _names(node, ast.Store)
+    return through_another
+
+
+def function_around(text: str, line: int) -> ast.stmt | None:
+    functions = [node for node in enclosing(text, line) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    return functions[-1] if functions else None
+
+
+@lru_cache(maxsize=1024)
+def keepers_of_result(text: str, function: str) -> frozenset[int]:
+    """The lines that keep, in a loop, what a function returns. A model's forward is called by any name."""
+    anonymous = function in ("forward", "__call__", "__getitem__", "__next__", "__iter__")
+    loops = (node for node in _statements(parse(text)) if isinstance(node, _LOOPS))
+    simple = {node for loop in loops for node in _statements(loop) if not hasattr(node, "body") or node is loop}
+    call = r"\w\(" if anonymous else rf"\b{re.escape(function)}\("
+    callers = (node for node in simple if re.search(call, lines_of(text, node).partition("\n")[0]))
+    return frozenset(filter(None, (keeper_line(text, node.lineno) for node in callers)))
+
+
+@lru_cache(maxsize=1024)
+def keeper_inside(text: str, method: str) -> int | None:
+    """The line with which one of the user's own methods stores its argument."""
+    for function in _statements(parse(text)):
+        if isinstance(function, ast.FunctionDef) and function.name == method:
+            parameters = {argument.arg for argument in function.args.args} - {"self"}
+            return next((n.lineno for n in _statements(function) if parameters & (_keeps(text, n) or set())), None)
+    return None
 
 
 def names_read(cell: str, earlier: Iterable[str]) -> set[str]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..trace import records as r
+from . import aging
 
 MAX_POINTS = 1600  # beyond this, old points are thinned, so that a frame costs the same in the twelfth hour
 RECENT_POINTS = 600
@@ -64,7 +65,9 @@ class Process:
 
     @property
     def rank(self) -> int | None:
-        return self.identity.rank
+        # A rank's own subprocesses inherit its RANK variable.
+        inherited = self.parent and self.parent.identity.rank == self.identity.rank and not self.identity.role
+        return None if inherited else self.identity.rank
 
     @property
     def role(self) -> str:
@@ -90,6 +93,20 @@ class Process:
         if role == "other":
             return f"{os.path.basename(self.command.partition(' ')[0])[:24] or 'process'} {self.pid}"
         return f"{role} {self.pid}" if self.rank is None else f"rank {self.rank}"
+
+    def shorten(self) -> None:
+        if aging.is_due(self.growth):
+            self.growth = aging.merged_growth(self.growth)
+        if aging.is_due(self.phases):
+            self.phases = aging.longest_phases(self.phases)
+        if aging.is_due(self.steps):
+            self.steps = aging.halved(self.steps)
+        if aging.is_due(self.compiles):
+            self.compiles = aging.halved(self.compiles)
+        if aging.is_due(self.stacks):
+            del self.stacks[: -aging.RECENT]
+        if aging.is_due(self.errors):
+            del self.errors[10 : -aging.RECENT]
 
     def alive_at(self, t: float) -> bool:
         return self.born_s <= t and (self.ended_s is None or t <= self.ended_s)
@@ -220,7 +237,7 @@ class Timeline:
                 process.birth, process.command = record, record.command
                 process.parent = parent if parent is not process else None
             case r.Exec():
-                process.command = record.command
+                process.command, process.probed = record.command, False
                 if process.birth:
                     process.birth.inherited_bytes = 0
             case r.Death():
@@ -249,6 +266,7 @@ class Timeline:
                 process.stacks.append(record)
             case r.Error():
                 process.errors.append(record)
+        process.shorten()
 
     def _identify(self, process: Process, record: r.Identity) -> None:
         process.probed = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..units import format_duration, format_size
 from .causes import Cause
-from .timeline import Point, Timeline
+from .timeline import Point, Process, Timeline
 from .verdict import Verdict
 
 _REASONS = {
@@ -18,9 +18,16 @@ _REASONS = {
 }
 
 
+def name_of(process: Process) -> str:
+    if process.role == "loader":
+        owner = process.parent
+        return "a DataLoader worker" + (f" of {owner.label}" if owner and owner.rank is not None else "")
+    return "the kernel" if process.is_kernel else process.label
+
+
 def headline(timeline: Timeline, verdict: Verdict, cause: Cause) -> str:
     ending = cause.ending
-    who = "The run" if ending is None else "The kernel" if ending.process.is_kernel else ending.process.label
+    who = name_of(ending.process) if ending else "The run"
     if ending and ending.process.is_kernel and ending.error:
         who = "The cell" if timeline.header.mode != "block" else "The block"
     who = who[:1].upper() + who[1:]
