@@ -44,7 +44,7 @@ def long_cell(kernel, minutes):
         if due and time.monotonic() - began > due[0] * minutes * 60:
             [recorder], [trace] = harness.recorders(kernel.runs), kernel.runs.glob("*/trace.jsonl")
             print(
-                f"{due.pop(0) * minutes:4.1f} min: recorder {anon_mib(recorder)} MiB and {recorder.num_fds()} descriptors,"
+                f"{due.pop(0) * minutes:4.1f} min: recorder {anon_mib(recorder)} MiB, {recorder.num_fds()} files,"
                 f" kernel {anon_mib(psutil.Process(kernel.pid))} MiB, trace {trace.stat().st_size / 1e6:.1f} MB,"
                 f" {len(seen.frames)} frames",
                 flush=True,

@@ -1,9 +1,11 @@
 """A guarded cell behaves as an unguarded one."""
 
 import re
+import sys
 
+import pexpect
 import pytest
-from harness import Kernel
+from harness import Kernel, environment
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -75,6 +77,7 @@ def test_interrupt(kernel, wait):
     assert (report["outcome"], report["cause"]) == ("interrupted", None)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise restores the whole traceback there")
 def test_a_workers_traceback_has_no_frame_of_ours(kernel):
     cell = "import multiprocessing as m\np = m.get_context('fork').Process(target=lambda: 1 / 0)\np.start(); p.join()"
     assert "nbguard/" not in kernel.run(f"%%guard\n{cell}").stderr
@@ -155,10 +158,8 @@ def test_a_users_own_faulthandler_is_kept(kernel):
 
 def test_top_counts_shared_storage_once(kernel):
     kernel.run("import numpy\nbig = numpy.ones(50 << 17)\nview = big[1:]")
-    kernel.run(
-        "class Box:\n    def __repr__(self): return 'box'\ndef box():\n    b = Box(); b.data = bytes(30 << 20); return b"
-    )
-    kernel.run("box()")
+    kernel.run("class Box:\n    def __init__(self): self.data = bytes(30 << 20)")
+    kernel.run("Box()")
     kernel.run("def fail():\n    local = bytes(20 << 20); 1 / 0\nfail()")
     lines = kernel.run("%guard top").text.splitlines()
     for words in (("big", "view", "50 MiB"), ("Out[", "30 MiB"), ("last_traceback", "20 MiB")):
@@ -188,14 +189,9 @@ def test_runs_stay_in_the_folder_of_load_time(tmp_path):
 
 
 def test_terminal_ipython_gets_text(tmp_path):
-    import sys
-
-    import pexpect
-    from harness import environment
-
     options = ["-m", "IPython", "--simple-prompt", "--no-banner", "--ext", "nbguard"]
     with pexpect.spawn(sys.executable, options, cwd=tmp_path, env=environment(tmp_path), encoding="utf-8") as shell:
         shell.expect_exact("In [1]")
-        shell.sendline("%%guard --limit 1G\n6 * 7\n")
+        shell.sendline("%%guard --limit 1G\n6 * 7\n\n")
         shell.expect_exact("42")
         shell.expect_exact("1.0 GiB")

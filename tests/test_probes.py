@@ -1,9 +1,10 @@
 """Probes find the line that grew memory, and change nothing that the user's code can feel."""
 
 import json
+import sys
 
 import pytest
-from harness import need
+from harness import cap, nbguard, need
 
 
 def test_the_line_that_grew_is_blamed_not_the_slow_or_the_busiest_one(kernel):
@@ -44,10 +45,6 @@ def test_a_debuggers_trace_function_is_left_in_place(kernel):
 
 
 def test_diagnosis_works_without_probes_or_py_spy(tmp_path):
-    import sys
-
-    from harness import cap, nbguard
-
     grow = "import time\nkept = []\nwhile True:\n    kept.append(b'x' * (2 << 20))\n    time.sleep(0.03)"
     with cap(250) as prefix:
         # Python's -S keeps the probe out.

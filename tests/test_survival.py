@@ -10,7 +10,17 @@ import nbformat
 import pytest
 from harness import Kernel, cap, environment, recorders, wait_for
 
+from nbguard.trace.machine import start_time
+
 LEAK = "import time\nkept = []\nwhile True:\n    kept.append(b'x' * (2 << 20))\n    time.sleep({pause})"
+ALMOST_FULL = """%%guard
+import psutil, time
+kept = []
+while (memory := psutil.Process().memory_info()).rss - memory.shared < 290 << 20:
+    kept.append(b'x' * (2 << 20))
+    time.sleep(0.02)
+print('full', flush=True)
+time.sleep(100)"""
 
 
 def test_an_oom_kill_leaves_reports_and_is_shown_once(tmp_path):
@@ -60,21 +70,14 @@ def test_a_restart_that_the_user_asked_for_is_no_crash(kernel, now, work):
 
 def test_the_trace_alone_gives_a_verdict_when_the_recorder_dies_too(tmp_path):
     with Kernel(tmp_path, cap_mb=320, name="a.ipynb") as kernel:
-        cell = (
-            "%%guard\nimport psutil\n"
-            + LEAK.format(pause=0.02)
-            + "\n    if psutil.Process().memory_info().rss - psutil.Process().memory_info().shared > 285 << 20: print('full', flush=True)"
-        )
-        kernel.run(cell + "; time.sleep(100)", until=lambda seen: seen.stdout and "%load_ext" in seen.html)
+        kernel.run(ALMOST_FULL, until=lambda seen: seen.stdout)
         [trace] = kernel.runs.glob("*/trace.jsonl")
-        wait_for(lambda: max(json.loads(line).get("used", 0) for line in trace.open() if line[-1] == "\n") > 280 << 20)
+        wait_for(lambda: max(json.loads(line).get("used", 0) for line in trace.open() if line[-1] == "\n") > 295 << 20)
         [recorder] = recorders(kernel.runs)
         recorder.kill()
         os.kill(kernel.pid, signal.SIGKILL)
     # After a reboot, a live process has the old kernel's PID and even its start time.
     header, *rest = trace.read_text().splitlines(keepends=True)
-    from nbguard.trace.machine import start_time
-
     reused = {"boot": "another", "owner": os.getpid(), "owner_start": start_time(os.getpid())}
     trace.write_text(json.dumps({**json.loads(header), **reused}) + "\n" + "".join(rest))
     with Kernel(tmp_path, name="a.ipynb") as kernel:
