@@ -7,7 +7,7 @@ import pytest
 
 import nbguard
 from nbguard.trace import catalog, folders, writer
-from nbguard.trace.jobs import job_of, same_job, slurm_time_limit_note
+from nbguard.trace.jobs import job_of, same_job
 
 GIB = 1 << 30
 STEP = {"SLURM_JOB_ID": "77", "SLURM_STEP_ID": "2", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4"}
@@ -137,15 +137,6 @@ def test_slurms_time_limit_is_named(node):
     report = nbguard.load()
     assert report.cause == "killed"
     assert "time limit" in report.to_text()
-
-
-@pytest.mark.parametrize(("answer", "timed_out"), [("COMPLETING TimeLimit", True), ("COMPLETING None", False)])
-def test_an_older_slurm_is_asked_why_it_stopped_the_job(tmp_path, answer, timed_out):
-    environ = {"SLURM_JOB_ID": "7", "PATH": str(tmp_path)}
-    assert slurm_time_limit_note(environ) == ""
-    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho {answer}\n")
-    (tmp_path / "squeue").chmod(0o700)
-    assert ("DUE TO TIME LIMIT" in slurm_time_limit_note(environ)) == timed_out
 
 
 def test_a_healthy_job_has_no_failure(node):

@@ -85,7 +85,8 @@ PHRASES = (
             r"|resource_exhausted: out of memory allocating \d",
             "The allocator was refused host RAM."),
     _phrase("device-oom", True, Weight.REFUSED,
-            r"\b(cuda|hip|xpu|npu|mps|gpu|rocm)\b[^;]{0,60}out of memory|(cuda|hip)_?error_?(out_?of_?memory|memoryalloc)"
+            r"\b(cuda|hip|xpu|npu|mps|gpu|rocm)\b[^;]{0,60}out of memory"
+            r"|(cuda|hip)_?error_?(out_?of_?memory|memoryalloc)"
             r"|torch\.(cuda\.)?outofmemoryerror|(cublas|cudnn|cusolver)_status_alloc_failed|cufft_alloc_failed"
             r"|out of memory in memory space|exceeded hbm capacity|oom when allocating tensor|cupy.{0,40}outofmemory"
             r"|(resource[_ ]?exhausted).{0,200}(hbm|out of memory|allocat|attempting to reserve)|out of hbm"

@@ -61,21 +61,6 @@ def _count(text: str | None) -> int | None:
     return int(least) if least.isdecimal() and len(least) < 7 else None
 
 
-def slurm_time_limit_note(environ: Mapping[str, str]) -> str:
-    """Ask Slurm why it sent SIGTERM. Before 23.02 a task is not told its deadline, and srun alone gets the message."""
-    import subprocess
-
-    job = environ.get("SLURM_JOB_ID", "")
-    if not job.isdecimal() or "SLURM_JOB_END_TIME" in environ:
-        return ""
-    command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r"]
-    try:
-        answer = subprocess.run(command, capture_output=True, timeout=3, env=environ).stdout.split()
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return f"\nsqueue: job {job} ended DUE TO TIME LIMIT" if {b"TIMEOUT", b"TimeLimit"} & set(answer) else ""
-
-
 def same_job(run: SavedRun) -> list[SavedRun]:
     """This run and the others of the same launch, by node. A rerun under the same name is another launch."""
     from .catalog import saved_runs
