@@ -33,6 +33,7 @@ def kernel(tmp_path_factory):
         "get_ipython().run_cell('inner = 1')\ninner + 1",
         "import subprocess\nsubprocess.run(['sh', '-c', 'exit 3']).returncode",
         "import multiprocessing as m\nwith m.get_context('spawn').Pool(1) as p:\n    r = p.map(abs, [-1])\nr",
+        "import os, pickle\npickle.loads(pickle.dumps(os.kill)) is os.kill",
         "raise SystemExit(2)",
         "def broken(:",
     ],

@@ -7,6 +7,7 @@ import pytest
 from harness import cap, nbguard, need
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="only top-level code is traced there")
 def test_the_line_that_grew_is_blamed_not_the_slow_or_the_busiest_one(kernel):
     kernel.run("""%%guard --limit 300M
 import time

@@ -57,15 +57,28 @@ def test_a_new_kernel_for_the_same_notebook_gets_its_death(tmp_path):
         assert "last words" in kernel.loaded.html
 
 
-@pytest.mark.parametrize(
-    ("now", "work"), [(True, "time.sleep(100)"), (False, "time.sleep(100)"), (True, "sum(range(10**12))")]
-)
+@pytest.mark.parametrize(("now", "work"), [(True, "time.sleep(100)"), (False, "time.sleep(100)"), (True, "deaf()")])
 def test_a_restart_that_the_user_asked_for_is_no_crash(kernel, now, work):
-    kernel.run(f"%%guard\nimport time\nprint('busy', flush=True)\n{work}", until=lambda seen: seen.stdout)
+    kernel.run("import time\ndef deaf():\n    while True:\n        try: time.sleep(100)\n        except: pass")
+    kernel.run(f"%%guard\nprint('busy', flush=True)\n{work}", until=lambda seen: seen.stdout)
     assert not kernel.restart(now=now).frames
     wait_for(lambda: not recorders(kernel.runs))
     report = kernel.report()
     assert (report["outcome"], report["cause"]) == ("interrupted", None)
+
+
+def test_a_crash_after_a_survived_interrupt_is_still_a_crash(kernel):
+    cell = "import ctypes, time\ntry:\n    print(flush=True); time.sleep(100)\nfinally:\n    ctypes.string_at(0)"
+    assert kernel.run(f"%%guard\n{cell}", interrupt_when=lambda seen: seen.stdout).ended == "kernel-died"
+    assert "SIGSEGV" in kernel.restart().html
+
+
+def test_a_kill_from_outside_is_no_restart(kernel):
+    kernel.run("%%guard\nimport time; print(flush=True); time.sleep(100)", until=lambda seen: seen.stdout)
+    os.kill(kernel.pid, signal.SIGKILL)
+    wait_for(lambda: not recorders(kernel.runs))
+    assert "SIGKILL" in kernel.restart().html
+    assert kernel.report()["cause"] == "killed"
 
 
 def test_the_trace_alone_gives_a_verdict_when_the_recorder_dies_too(tmp_path):

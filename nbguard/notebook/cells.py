@@ -130,6 +130,7 @@ class Cells:
 
     def _watch_tracebacks(self, guarding: Guarding) -> None:
         """After a rescue, whatever its side effects raised is shown as the one exception that explains them."""
+        self._tracebacks.undo()
         self._rescued, self._tracebacks = None, Patches()
         rescue, show = guarding.rescue, self.shell.showtraceback
 

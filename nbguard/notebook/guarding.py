@@ -86,7 +86,9 @@ class Guarding:
         undo(self.monitor.close)
         undo(self.monitor.stop)
         self._inheritance = Inheritance(os.environ, run.spool.token)
+        undo(self._inheritance.undo)
         self.probe = Probe(run.spool)
+        undo(self.probe.stop)
         self.probe.after_fork = self.rescue.close if self.rescue else None
         if self._view_kind == "widget" and self.mode != "session":
             with suppress(ImportError):  # the view says so
@@ -100,6 +102,13 @@ class Guarding:
         _current[:] = [self]
 
     def begin_cell(self, label: str, text: str, holders: bool = True, earlier: object = None) -> None:
+        try:
+            self._begin_cell(label, text, holders, earlier)
+        except BaseException:  # an interrupt here must not leave a guard that nothing will end
+            self.close(show=False)
+            raise
+
+    def _begin_cell(self, label: str, text: str, holders: bool, earlier: object) -> None:
         if self.hooks:
             self.hooks.begin_cell(label, text)
         self._told = self._logged = self.eventful = self.probe.saw_failure = False
@@ -214,28 +223,37 @@ class Guarding:
         atexit.unregister(self.close)
         report = None
         with self._closing:
-            self.monitor.stop()
-            with self.faults.contained("remove its probes"):
-                self._inheritance.undo()
-                self.probe.stop()
+            try:
+                self.monitor.stop()
+                with self.faults.contained("remove its probes"):
+                    self.probe.stop()
+            finally:  # also after a second interrupt
+                with self.faults.contained("stop recording"):
+                    self._stop_run(how, error)
             with self.faults.contained("finish the report"):
-                if (text := self._restore_stderr()) and (how != "ok" or self.eventful):
-                    self.run.spool.write("output", text=text)
-                if problem := self.run.stop(how=how):
-                    self.faults.warn(problem)
-                if self.rescue and self.rescue.happened:
-                    self.rescue.lift_limit()
-                    give_back(error)
                 self.monitor.catch_up(timeout_s=0)
                 report = self.monitor.report() if self.monitor.timeline.end and show else None
             with self.faults.contained("show the report"):
                 self.show(report)
+            with self.faults.contained("save the report"):
                 if report and report.verdict.needs_attention:
                     if self._batch and report.cause:
                         self._log(report.verdict)
                     save_reports(self.run.folder, report)
                 self.run.prune()
         return report
+
+    def _stop_run(self, how: str, error: BaseException | None) -> None:
+        try:
+            if (text := self._restore_stderr()) and (how != "ok" or self.eventful):
+                self.run.spool.write("output", text=text)
+        finally:
+            problem = self.run.stop(how=how)
+        if problem:
+            self.faults.warn(problem)
+        if self.rescue and self.rescue.happened:
+            self.rescue.lift_limit()
+            give_back(error)
 
 
 def _refused(error: BaseException) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
@@ -42,6 +43,8 @@ class Patches:
                 tell(*args, **kwargs)
             return result
 
+        if isinstance(owner, ModuleType):  # so that it pickles by name, as the original does
+            observed.__module__ = owner.__name__
         static = isinstance(vars(owner).get(name), staticmethod)
         self.replace(owner, name, staticmethod(observed) if static else observed)
 

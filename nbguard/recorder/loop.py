@@ -23,6 +23,7 @@ from .sharing import Sharing
 from .stacks import Stacks
 from .surroundings import Surroundings, shm_bytes
 from .tree import Member, Tree
+from .witness import Witness
 
 SLOWEST_S, FASTEST_S, FASTEST_RESCUING_S = 0.095, 0.02, 0.004
 FASTEST_GROWTH = 8 * GIB  # bytes a second; two cores fault in about half of this
@@ -36,13 +37,14 @@ class Recorder:
         self.spool_file = open(self.spool.path, "rb")  # noqa: SIM115
         self.output = Output(os.path.join(config["folder"], folders.TRACE))
         self.end: dict[str, Any] | None = None
-        self.witness: int | None = config["witness"]
+        self.witness = Witness()
+        self.crashed_s = -1e9  # the last OOM kill, or the root's fatal signal
         self.row: list[int] = []
         self.written_s = -1.0
         self.notable = False
 
         self.tree = Tree(processes, config["root"], config["token"], self.emit)
-        self.tree.own.update([self.witness] if self.witness else [])
+        self.tree.own.update([config["witness"]] if config["witness"] else [])
         self.tree.wake_on(WAKE)
         self.tree.discover(before=config["root"] == config["owner"])
         self._find_limit()
@@ -101,11 +103,12 @@ class Recorder:
         kills = self.count_kills()
         if kills > self.kills:
             self.emit("oom", kills=kills - self.kills)
+            self.crashed_s = self.spool.now()
         self.kills = kills
         self._read_spool()
-        dead = tree.collect_dead(ready)
-        for member in dead:
-            self.stacks.after_death(member.pid)
+        for member in tree.collect_dead(ready):
+            if self.stacks.after_death(member.pid) and member.pid == tree.root:
+                self.crashed_s = self.spool.now()
         tree.collect_codes()
         for member in tree.discover():
             self._welcome(member)
@@ -155,7 +158,7 @@ class Recorder:
     def _relay(self, record: dict[str, Any]) -> None:
         kind = record["k"]
         if kind == "witness":
-            self.witness = record["pid"]
+            self.witness.follow(record["pid"])
             self.tree.own.add(record["pid"])
             return
         if kind == "hello":
@@ -193,11 +196,8 @@ class Recorder:
 
     def _after_owner_died(self) -> dict[str, Any]:
         died_s = self.spool.now()
-        time.sleep(0.03)  # a signal sent to the whole group has reached the witness by then
-        witness = self.tree.processes.status(self.witness) if self.witness else None
-        # Jupyter interrupts the kernel's process group before every restart. A crash leaves the witness alive, or
-        # lets it end normally when its pipe closes.
-        restarted = bool(witness and witness.code in (-signal.SIGINT, -signal.SIGTERM))
+        # The witness may have been hit by an interrupt that the cell survived.
+        restarted = died_s - self.crashed_s > 5 and self.witness.saw_restart()
         if self.config["tail"] and (text := read_tail(*self.config["tail"])):
             self.emit("output", text=text)
         return {"k": "end", "t": died_s, "how": "restarted" if restarted else "died"}

@@ -86,7 +86,8 @@ class Stacks:
             dump = subprocess.run(command, capture_output=True, timeout=2, stdin=subprocess.DEVNULL).stdout
             self._emit("stack", t=asked_s, pid=pid, why=why, frames=_busiest_thread(dump))
 
-    def after_death(self, pid: int) -> None:
+    def after_death(self, pid: int) -> bool:
+        """Returns whether the process left a dump."""
         self._known_bytes.pop(pid, None)
         path = fault_file(self._spool.scratch, pid)
         if text := read(path).decode(errors="replace"):
@@ -94,6 +95,7 @@ class Stacks:
             self._emit("stack", pid=pid, why="fatal", frames=frames, signal=number)
         with suppress(OSError):
             os.unlink(path)
+        return bool(text)
 
     def finish(self) -> None:
         self._background.join(0.1)
