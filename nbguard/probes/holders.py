@@ -16,6 +16,7 @@ from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType, Trac
 from typing import Any
 
 from ..units import MIB
+from .tracing import is_function
 
 SAMPLE = 64
 MAX_DEPTH = 12
@@ -109,7 +110,8 @@ def _traceback_locals() -> list[object]:
     values: list[object] = []
     traceback: TracebackType | None = getattr(sys, "last_traceback", None)
     while traceback:
-        if traceback.tb_frame.f_code.co_name not in ("<module>", "run_code"):
+        code = traceback.tb_frame.f_code
+        if is_function(code) and code.co_name != "run_code":
             values += traceback.tb_frame.f_locals.values()
         traceback = traceback.tb_next
     return values

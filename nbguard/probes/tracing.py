@@ -27,6 +27,11 @@ def site_of(frame: FrameType | None) -> Site | None:
     return (frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) if frame else None
 
 
+def is_function(code: CodeType) -> bool:
+    """As against a cell or module, whatever IPython has named it."""
+    return bool(code.co_flags & 1)  # CO_OPTIMIZED
+
+
 def _compiles_python() -> bool:
     """torch.compile rewrites the frames that a tracer watches."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
@@ -173,7 +178,7 @@ class SettraceTracer(Tracer):
     @staticmethod
     def _follows(code: CodeType) -> bool:
         # Python 3.10 copies a traced function's locals, which would keep its tensors alive after the burst.
-        return is_user_file(code.co_filename) and (sys.version_info >= (3, 11) or code.co_name == "<module>")
+        return is_user_file(code.co_filename) and (sys.version_info >= (3, 11) or not is_function(code))
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         self.spent_s += _CALL_COST_S
