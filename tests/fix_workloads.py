@@ -33,8 +33,10 @@ def run(kernel: Kernel, workload: Workload, advice: dict | None = None) -> dict:
     return kernel.report()
 
 
-def die_then_fix(folder: Path, workload: Workload, *ids: str) -> tuple[dict, list[tuple[dict, dict]]]:
-    """The report of the death, then the first advice (or each one named) with the report of its rerun."""
+def die_then_fix(
+    folder: Path, workload: Workload, *ids: str, also=lambda advice: False
+) -> tuple[dict, list[tuple[dict, dict]]]:
+    """The report of the death, then each advice with its rerun: those named, or the first and any that `also` picks."""
     with Kernel(folder, cap_mb=workload.cap_mb, env={"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}) as kernel:
         if workload.once:
             assert kernel.run(workload.once).ended == "ok"
@@ -42,8 +44,8 @@ def die_then_fix(folder: Path, workload: Workload, *ids: str) -> tuple[dict, lis
         death = run(kernel, workload)
         offered = {advice["id"]: advice for advice in death["advice"]}
         assert offered.keys() >= set(ids) and offered, death
-        reruns = []
-        for advice in [offered[name] for name in ids] or death["advice"][:1]:
+        (first, *others), reruns = death["advice"], []
+        for advice in [offered[name] for name in ids] or [first, *filter(also, others)]:
             kernel.restart()
             reruns.append((advice, run(kernel, workload, advice)))
         return death, reruns
@@ -187,13 +189,11 @@ parent.stdout.readline(), parent.wait()""",
     ),
     "shapes": Workload(
         "recompilation",
-        700,
-        "import torch, torch_xla",
+        570,
+        "import torch, torch_xla\ndevice = torch_xla.device()",
         """\
-for length in range(1, 150):
-    value = torch.ones(length, 8, device=torch_xla.device())
-    for _ in range(12):
-        value = torch.softmax(value @ value.T @ value, -1)
+for length in range(1_000_000, 1_000_036):
+    total = torch.arange(length, device=device).float().sum()
     torch_xla.sync()""",
         ("torch_xla",),
     ),
@@ -243,7 +243,7 @@ subprocess.run([sys.executable, "-c", make], check=True)""",
     ),
     "deepspeed": Workload(
         "offload",
-        1950,
+        2400,
         "",
         "!torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port=29631 train.py",
         ("deepspeed",),

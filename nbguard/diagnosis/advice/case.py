@@ -15,6 +15,7 @@ from .script import Script, assigned, calls, keyword
 
 MARGIN = 1.05  # page tables and the allocator's slack; it errs away from "fits"
 MAX_SCRIPTS = 60
+MAX_LINE_CHARACTERS = 400  # keeps searches quick in a cell with data pasted into it
 
 
 def template(name: str, text: str, code: str, cost: str = "") -> Advice:
@@ -140,7 +141,12 @@ class Case:
 
     def mentions(self, pattern: str) -> bool:
         """Whether the user's code, comments aside, matches."""
-        return any(re.search(pattern, re.sub(r"(?m)(^|\s)#.*", "", script.text)) for script in self.scripts)
+        return bool(re.search(pattern, self._code))
+
+    @cached_property
+    def _code(self) -> str:
+        lines = (line[:MAX_LINE_CHARACTERS] for script in self.scripts for line in script.lines)
+        return re.sub(r"(?m)(^| )#.*", "", "\n".join(lines))
 
     def find(self, name: str, *keywords: str) -> Iterator[tuple[Script, ast.Call]]:
         """Calls by name, and with one of these keywords if any are given; those at the blamed line come first."""

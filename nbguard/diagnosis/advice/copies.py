@@ -119,6 +119,7 @@ def _share(case: Case, size: Footprint, load: ast.Assign | None) -> Iterator[Adv
     built = script.source(value).replace("\n" + script.indent(load), "\n")
     edits = [script.swap(value, name)]
     moves = [call for call in calls(function, "to") if called(call) == f"{assigned(load)}.to"]
+    moves = [call for call in moves if len(call.args) == 1 and not call.keywords]
     uses = [n.lineno for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == assigned(load)]
     next_use = min((line for line in uses if line > (load.end_lineno or 0)), default=None)
     move = next((node for node in function.body if node.lineno == next_use and moves[:1] == calls(node, "to")), None)

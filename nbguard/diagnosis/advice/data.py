@@ -130,7 +130,10 @@ def _iterated_once(case: Case, name: str | None) -> bool:
     if len(uses) != 1:
         return False
     script, use = uses[0]
-    nesting = [node for node in script.around(use.lineno) if node not in case.nesting[:-1]]
-    loops = [node for node in ast.walk(nesting[0]) if isinstance(node, ast.For | ast.comprehension)] if nesting else []
-    consumed = any(call.args == [use] for call in calls(script.tree, "sum|min|max"))
-    return consumed or (bool(loops) and loops[0].iter is use and (nesting[0] is loops[0] or len(nesting) == 1))
+    statement, *inner = [node for node in script.around(use.lineno) if node not in case.nesting[:-1]] or [None]
+    if isinstance(statement, ast.For):
+        return statement.iter is use
+    if statement is None or inner or hasattr(statement, "body"):
+        return False
+    loops = [node for node in ast.walk(statement) if isinstance(node, ast.comprehension)]
+    return loops[0].iter is use if loops else any(call.args == [use] for call in calls(statement, "sum|min|max"))

@@ -92,7 +92,12 @@ def shm_full(case: Case) -> Iterator[Advice]:
     size = timeline.limit.shm_bytes if timeline and timeline.limit else None
     if size and timeline and timeline.first and timeline.first.shm_bytes > size / 2:
         text = f"/dev/shm held {format_size(timeline.first.shm_bytes)} before the run. Remove what dead runs left."
-        yield run_first("shm-leftovers", text, "!ls -lhS /dev/shm", "Delete only files that nothing is using.")
+        yield run_first(
+            "shm-leftovers",
+            text,
+            f"{'!' * case.in_notebook}ls -lhS /dev/shm",
+            "Delete only files that nothing is using.",
+        )
     yield from no_workers(case)
     if (case.number("loader.workers") or 0) * (case.number("loader.prefetch") or 2) > 1:
         text = "Keep one batch in flight: each waits in /dev/shm, prefetch_factor of them for every worker."

@@ -169,7 +169,9 @@ class Script:
         first = self.text.count("\n", 0, min(edit.start for edit in edits))
         last = self.text.count("\n", 0, max(edit.end for edit in edits))
         # Lines that occur twice take in their neighbours, so that a search finds one place.
-        while self.text.count("\n".join(self.lines[first : last + 1])) > 1:
+        for _ in range(10):
+            if self.text.count("\n".join(self.lines[first : last + 1])) == 1:
+                break
             first, last = (first - 1, last) if first else (first, last + 1)
         start = self._starts[first]
         code = advice.replaces = "\n".join(self.lines[first : last + 1])

@@ -1,0 +1,38 @@
+"""Each workload really dies, and completes under the same cap once the advice is applied as printed."""
+
+import pytest
+from fix_workloads import WORKLOADS, die_then_fix
+from harness import need
+
+
+def check(folder, name, *ids):
+    workload = WORKLOADS[name]
+    need(*workload.needs)
+    death, reruns = die_then_fix(folder, workload, *ids)
+    assert death["outcome"] in ("failed", "kernel-died")
+    assert (death["pattern"] or death["cause"]) == workload.pattern
+    for advice, rerun in reruns:
+        assert (rerun["outcome"], rerun["cause"]) == ("completed", None), (advice, rerun["message"])
+        assert advice["id"] not in [again["id"] for again in rerun["advice"]]
+        if advice["predicted_peak_bytes"]:
+            assert advice["predicted_peak_bytes"] > 0.85 * rerun["peak_bytes"]
+    return death, reruns
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.training] if workload.needs else [])
+        for name, workload in WORKLOADS.items()
+        if name != "xla"
+    ],
+)
+def test_the_first_advice_works(tmp_path, name):
+    check(tmp_path, name)
+
+
+@pytest.mark.training
+def test_all_three_fixes_for_per_rank_copies_work_on_torch_xla(tmp_path):
+    death, reruns = check(tmp_path, "xla", "share-before-fork", "bfloat16", "one-process")
+    assert death["advice"][0] == reruns[0][0]
+    assert "xmp.MpModelWrapper(BertModel.from_pretrained(" in death["advice"][0]["code"]
