@@ -19,7 +19,7 @@ from .patches import Patches
 from .sampler import Sampler
 from .tracing import new_tracer
 
-BUSY_INTERVAL_S, IDLE_INTERVAL_S = 0.04, 0.4
+BUSY_INTERVAL_S, IDLE_INTERVAL_S, BLOCKED_INTERVAL_S = 0.04, 0.4, 1.0
 MAX_SOURCE_CHARS = 100_000
 
 # Each is hooked once the user's code has imported it.
@@ -151,7 +151,8 @@ class Probe:
                 busy = False
                 with suppress(Exception):
                     busy = self._look()
-                interval_s = BUSY_INTERVAL_S if busy else min(interval_s * 1.2, IDLE_INTERVAL_S)
+                longest_s = BLOCKED_INTERVAL_S if self.sampler.blocked else IDLE_INTERVAL_S
+                interval_s = BUSY_INTERVAL_S if busy else min(interval_s * 1.2, longest_s)
                 if not self.spool.exists():  # the run is over, and this process lives on
                     with suppress(Exception):
                         _running.remove(self)
@@ -165,6 +166,8 @@ class Probe:
         if importing:
             self.hook_new_imports()
         busy = self.sampler.look()
+        if self.sampler.blocked and not (busy or importing):
+            return False
         if self.role != "loader":
             if self.sampler.wants_tracing():
                 self.tracer.start(current_thread=False)

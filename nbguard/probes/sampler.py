@@ -73,6 +73,10 @@ class Sampler:
             self.flush()
         return abs(ledger.level_bytes - before_bytes) > MIB // 4
 
+    @property
+    def blocked(self) -> bool:
+        return self._stillness == "blocked"
+
     def wants_tracing(self) -> bool:
         """Whether memory has reached a new height since the last burst. A level run is never traced again."""
         level_bytes = self._ledger.level_bytes

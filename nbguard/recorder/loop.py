@@ -40,6 +40,8 @@ class Recorder:
         self.witness = Witness()
         self.crashed_s = -1e9  # the last OOM kill, or the root's fatal signal
         self.row: list[int] = []
+        self.row_is_stale = True
+        self.last_held_bytes = self.written_bytes = 0
         self.written_s = -1.0
         self.notable = False
 
@@ -99,6 +101,31 @@ class Recorder:
 
     def tick(self, ready: set[int]) -> float:
         """Take one sample, and return the time to the next."""
+        tree, limit_bytes = self.tree, self.limit.bytes
+        changes = tree.changes
+        self._follow_lives(ready)
+        moved = tree.update() | self.sharing.apply() | (tree.changes != changes) or not self.row
+        if moved:
+            self.last_held_bytes = self.held_bytes()
+        machine_bytes = self.machine.used()
+        used_bytes = machine_bytes if self.limit is self.machine else self.last_held_bytes
+        headroom_bytes = limit_bytes - used_bytes
+        self.notable |= headroom_bytes < limit_bytes / 5
+        shm_used, shm_total = shm_bytes() or (0, 0)
+        self.row_is_stale |= moved
+        self._write_sample(used_bytes, shm_used, urgent=bool(ready))
+        if self.rescuer and self.end is None:
+            self.rescuer.update(used_bytes, limit_bytes)
+        if moved:
+            if self.victims:
+                self.victims.update()
+            self.stacks.consider(list(tree.members.values()), used_bytes, limit_bytes)
+        self.sharing.consider(machine_bytes, self.last_held_bytes, used_bytes / limit_bytes)
+        self.surroundings.consider(used_bytes - self.last_held_bytes, limit_bytes)
+        room_bytes = min(headroom_bytes, shm_total - shm_used) if shm_used else headroom_bytes
+        return min(SLOWEST_S, max(room_bytes / FASTEST_GROWTH, FASTEST_RESCUING_S if self.rescuer else FASTEST_S))
+
+    def _follow_lives(self, ready: set[int]) -> None:
         tree = self.tree
         kills = self.count_kills()
         if kills > self.kills:
@@ -112,37 +139,25 @@ class Recorder:
         tree.collect_codes()
         for member in tree.discover():
             self._welcome(member)
-        tree.update()
-        self.sharing.apply()
-
-        held_bytes, machine_bytes = self.held_bytes(), self.machine.used()
-        used_bytes = machine_bytes if self.limit is self.machine else held_bytes
-        headroom_bytes = self.limit.bytes - used_bytes
-        self.notable |= headroom_bytes < self.limit.bytes / 5
-        shm_used, shm_total = shm_bytes() or (0, 0)
-        urgent = bool(ready) or (self.rescuer is not None and headroom_bytes < self.limit.bytes / 10)
-        self._write_sample(used_bytes, shm_used, urgent and used_bytes > 0)
-        if self.rescuer and self.end is None:
-            self.rescuer.update(used_bytes, self.limit.bytes)
-        if self.victims:
-            self.victims.update()
-        self.sharing.consider(machine_bytes, held_bytes, used_bytes / self.limit.bytes)
-        self.stacks.consider(list(tree.members.values()), used_bytes, self.limit.bytes)
-        self.surroundings.consider(used_bytes - held_bytes, self.limit.bytes)
-        room_bytes = min(headroom_bytes, shm_total - shm_used) if shm_used else headroom_bytes
-        return min(SLOWEST_S, max(room_bytes / FASTEST_GROWTH, FASTEST_RESCUING_S if self.rescuer else FASTEST_S))
 
     def _write_sample(self, used_bytes: int, shm_used: int, urgent: bool) -> None:
-        now_s = self.spool.now()
-        if not urgent and now_s - self.written_s < FASTEST_S * 0.9:
+        now_s, change_bytes = self.spool.now(), abs(used_bytes - self.written_bytes)
+        level = change_bytes < self.limit.bytes / 500
+        if level and not urgent and now_s - self.written_s < FASTEST_S * 0.9:
             return
         self.written_s = now_s
-        row: list[int] = []
-        for pid, member in self.tree.members.items():
-            anon_bytes, reserved_bytes = member.memory
-            row += pid, member.held_bytes >> 10, member.private_bytes >> 10, anon_bytes >> 10, reserved_bytes >> 10
-        self.emit("sample", used=used_bytes, shm=shm_used, **({} if row == self.row else {"p": row}))
-        self.row = row
+        sample: dict[str, Any] = {"k": "sample", "t": now_s, "used": used_bytes, "shm": shm_used}
+        if self.row_is_stale:
+            row: list[int] = []
+            for pid, member in self.tree.members.items():
+                anon_bytes, reserved_bytes = member.memory
+                row += pid, member.held_bytes >> 10, member.private_bytes >> 10, anon_bytes >> 10, reserved_bytes >> 10
+            if row != self.row:
+                sample["p"] = self.row = row
+            self.row_is_stale = False
+        can_wait = level and not urgent and "p" not in sample
+        self.written_bytes = self.written_bytes if can_wait else used_bytes
+        self.output.put(sample, can_wait)
 
     def _welcome(self, member: Member) -> None:
         if self.rescuer:

@@ -115,13 +115,19 @@ class Processes:
 
     def __init__(self) -> None:
         self._statm: dict[int, int] = {}
+        self._parsed: dict[int, tuple[bytes, Memory | None]] = {}
+        self._loadavg: int | None = None
         self._newest = b""
 
     def pids(self) -> set[int]:
         return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
     def may_have_births(self) -> bool:
-        newest = read("/proc/loadavg").rpartition(b" ")[2]
+        try:
+            self._loadavg = self._loadavg or os.open("/proc/loadavg", os.O_RDONLY)
+            newest = os.pread(self._loadavg, 128, 0).rpartition(b" ")[2]  # the last PID handed out
+        except OSError:
+            return True
         changed, self._newest = newest != self._newest, newest
         return changed or newest.strip() in (b"", b"0")
 
@@ -139,11 +145,16 @@ class Processes:
         try:
             if pid not in self._statm:
                 self._statm[pid] = os.open(f"/proc/{pid}/statm", os.O_RDONLY)
-            return parse_memory(os.pread(self._statm[pid], 128, 0))
+            text = os.pread(self._statm[pid], 128, 0)
         except OSError:
             return None
+        known = self._parsed.get(pid)
+        if known is None or known[0] != text:
+            known = self._parsed[pid] = text, parse_memory(text)
+        return known[1]
 
     def forget(self, pid: int) -> None:
+        self._parsed.pop(pid, None)
         if pid in self._statm:
             os.close(self._statm.pop(pid))
 

@@ -16,7 +16,8 @@ from .tree import Member, Tree
 
 DRIFT = 0.02
 CALM_CPU_SHARE, URGENT_CPU_SHARE = 0.01, 0.25
-SETTLE_S = 0.15  # workers are forked in a burst: measure once, after the last
+# Workers are forked in a burst: measure once, after the last, unless they keep coming or memory is short.
+SETTLE_S, LONGEST_WAIT_S, URGENT_WAIT_S = 0.4, 3.0, 0.15
 
 
 class Sharing:
@@ -24,31 +25,37 @@ class Sharing:
         self._tree = tree
         self._background = Background(burst_s=0.6)
         self._changes = tree.changes if len(tree.members) == 1 else -1
-        self._changed_s: float | None = None
+        self._first_change_s: float | None = None
+        self._last_change_s = 0.0
         self._outside_bytes: int | None = None
         self._faults: dict[int, tuple[int, int]] = {}
         self._measured: list[tuple[Member, Shares]] | None = None
 
-    def apply(self) -> None:
+    def apply(self) -> bool:
         """Take over a finished round all at once: half of one would count shared pages wrongly."""
         measured, self._measured = self._measured, None
         if measured is not None:
             for member, shares in measured:
                 member.shares = shares
+        return measured is not None
 
     def consider(self, machine_bytes: int, held_bytes: int, pressure: float) -> None:
         now_s = time.monotonic()
         outside_bytes = machine_bytes - held_bytes
         if self._outside_bytes is None:
             self._outside_bytes = outside_bytes
-        if self._changes != self._tree.changes and self._changed_s is None:
-            self._changed_s = now_s
-        changed = self._changed_s is not None and now_s - self._changed_s >= SETTLE_S
+        if self._changes != self._tree.changes:
+            self._changes, self._last_change_s = self._tree.changes, now_s
+            self._first_change_s = self._first_change_s or now_s
+        urgent, changed = pressure > 0.6, self._first_change_s is not None
+        waiting = now_s - (self._first_change_s or 0) < (URGENT_WAIT_S if urgent else LONGEST_WAIT_S)
+        if waiting and now_s - self._last_change_s < SETTLE_S:
+            return
         drifted = abs(outside_bytes - self._outside_bytes) > max(8 * MIB, held_bytes * DRIFT)
-        share = URGENT_CPU_SHARE if pressure > 0.6 else CALM_CPU_SHARE
+        share = URGENT_CPU_SHARE if urgent else CALM_CPU_SHARE
         if not (changed or drifted) or not self._background.available(share):
             return
-        self._changes, self._changed_s, self._outside_bytes = self._tree.changes, None, outside_bytes
+        self._first_change_s, self._outside_bytes = None, outside_bytes
         members = list(self._tree.members.values())
         self._background.start(lambda: self._measure(members, changed))
 

@@ -116,14 +116,17 @@ class Tree:
         if member.status.session == member.pid and not member.before:
             self._sessions.add(member.pid)
 
-    def update(self) -> None:
-        now_s = time.monotonic()
+    def update(self) -> bool:
+        """Returns whether any member's size has changed."""
+        now_s, moved = time.monotonic(), False
         for member in self.members.values():
             memory = self.processes.memory(member.pid) or member.memory  # unreadable while the process exits
-            shrank = memory.reserved_bytes < member.memory.reserved_bytes / 2
-            member.memory = memory
-            if shrank or now_s - member.born_s < 0.5:
-                self._check_exec(member)
+            if memory is not member.memory or now_s - member.born_s < 0.5:
+                shrank = memory.reserved_bytes < member.memory.reserved_bytes / 2
+                member.memory, moved = memory, True
+                if shrank or now_s - member.born_s < 0.5:
+                    self._check_exec(member)
+        return moved
 
     def _check_exec(self, member: Member) -> None:
         status = self.processes.status(member.pid)
