@@ -37,7 +37,22 @@ _SECRETS = (
     rf"(?i){_NAME}(?:=|: )((?=[a-z_-]{{0,200}}\d)[\w+/=!@#$%^&*-]{{6,4000}})(?![^\s\"',;])",
     r"(?i)\blogin(?:\([\"']| {1,4})([0-9a-f]{32,64})\b",
 )
-_HINTS = ("token", "secret", "pass", "pwd", "cred", "auth", "key", "bearer", "sig", "login", "://", "hf_", "k-", "k_")
+_HINTS: tuple[str, ...] = (
+    "token",
+    "secret",
+    "pass",
+    "pwd",
+    "cred",
+    "auth",
+    "key",
+    "bearer",
+    "sig",
+    "login",
+    "://",
+    "hf_",
+    "k-",
+    "k_",
+)
 _HINTS += ("gh", "github", "kgat", "wandb", "glpat", "akia", "asia", "aiza", "ya29", "xox", "eyj", "curl")
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,8}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

@@ -78,7 +78,7 @@ def parse(line: bytes) -> Record | None:
     """Return the line's record, or None for a kind that a later release added. Raises ValueError on damage."""
     try:
         fields = json.loads(line)
-        kind = KINDS.get(fields["k"])
+        kind: Any = KINDS.get(fields["k"])
         return typing.cast(Record, _checker(kind)(fields)) if kind else None
     except (TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from None
