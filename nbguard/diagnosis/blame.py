@@ -102,7 +102,11 @@ def _working_line(timeline: Timeline, frame: Frame | None) -> Frame | None:
         source = lines[number - 1].strip()
         if re.match(r"(async )?def |%", source):
             break
-        if re.search(r"[(\[*]", source) and not _IDLE.search(source) and not re.match(r"(#|print\b|if |for )", source):
+        if (
+            re.search(r"[(\[*]", source)
+            and not _IDLE.search(source)
+            and not re.match(r"(#|print\b|if |for |.*\.start\(\))", source)
+        ):
             return Frame(frame.file, number, frame.function, source, user=True)
     return None
 
@@ -138,7 +142,11 @@ def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -
 
     for growth in process.growth:
         if growth.t <= t + 0.2:
-            site = site_for(_working_line(timeline, growth.frame), growth.phase, growth.t)
+            frame = growth.frame
+            if frame and ".join()" in source_of(timeline, frame):  # another thread did the work
+                seen = (user_frame(own_frames(stack.frames)) for stack in reversed(process.stacks))
+                frame = next((other for other in seen if other and other.function != frame.function), frame)
+            site = site_for(_working_line(timeline, frame), growth.phase, growth.t)
             site.bytes += growth.bytes
             site.visits += growth.visits
             site.read_bytes += growth.read_bytes

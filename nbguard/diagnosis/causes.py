@@ -229,7 +229,9 @@ def _killed(timeline: Timeline, ending: Ending | None, signal: str) -> Cause:
         if limit.source == "host":
             note = "Linux counted no OOM kill. A daemon such as earlyoom or systemd-oomd kills without being counted."
             return Cause("host-oom", "likely", ending, ["It received SIGKILL with memory at the limit."], [note])
-    cause = Cause("killed", "confirmed" if limit and limit.counter else "likely", ending, [f"It received {signal}."])
+    ambiguous = ending is not None and not sender and failures.was_stopped_by_run(ending.process, signal)
+    confidence = "confirmed" if limit and limit.counter and not ambiguous else "likely"
+    cause = Cause("killed", confidence, ending, [f"It received {signal}."])
     if sender:
         cause.killer = f"the run's own code, in {sender.label}"
     elif timeline.header.env.get("SLURM_JOB_ID") or timeline.header.env.get("SLURM_JOB_END_TIME"):
@@ -261,7 +263,7 @@ def _unexplained(timeline: Timeline, ending: Ending | None, t: float, shown: str
     vanished = ending is not None and ending.error is None and code is None
     if vanished and failures.under_pressure(timeline, t) and not (timeline.limit and timeline.limit.counter):
         return _killed(timeline, ending, "SIGKILL")
-    if vanished and ending and ending.process.probed:
+    if vanished and ending and (ending.process.probed or ending.process.is_kernel):
         note = "This Linux kept no exit status for it. A direct os._exit() would look the same."
         return Cause("killed", "likely", ending, ["It ended without an exception or a fatal-signal stack."], [note])
     alone = not any(process.role in ("worker", "loader") and not process.is_root for process in timeline.processes)

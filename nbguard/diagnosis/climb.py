@@ -59,7 +59,9 @@ class Grower:
         for before, after in zip(self.usages, self.usages[1:], strict=False):
             asked_bytes = after.reserved_bytes - before.reserved_bytes
             if self.now.reserved_bytes - before.reserved_bytes >= 0.9 * asked_bytes > 0:
-                touched_bytes = min(asked_bytes, self.now.anon_bytes - before.anon_bytes)
+                # New threads reserve much and touch little: later growth that was reserved later is not theirs.
+                later_bytes = max(0, self.now.reserved_bytes - after.reserved_bytes)
+                touched_bytes = min(asked_bytes, self.now.anon_bytes - before.anon_bytes - later_bytes)
                 best = max(best, (asked_bytes, touched_bytes), key=lambda pair: pair[1])
         return best
 
@@ -82,10 +84,27 @@ class Climb:
         growers = (self._measure(process, usage[pid], at_start.get(pid)) for pid, process in present.items())
         self.growers = sorted(growers, key=lambda grower: -grower.grown_bytes)
         self.sites = sorted((site for grower in self.growers for site in grower.sites), key=lambda site: -site.bytes)
-        own_bytes = sum(grower.grown_bytes + grower.copied_bytes for grower in self.growers)
         self.total_growth_bytes = max(1, top.used_bytes - min(point.used_bytes for point in self.points))
         self.outside_bytes = max(0, top.used_bytes - sum(grower.now.held_bytes for grower in self.growers))
-        self.own_growth_bytes = max(1, own_bytes)
+        self.forks = [g for g in self.growers if g.process.birth and g.process.birth.inherited_bytes]
+        self._reconcile_copies()
+        self.own_growth_bytes = max(1, sum(grower.grown_bytes + grower.copied_bytes for grower in self.growers))
+
+    def _reconcile_copies(self) -> None:
+        """Private memory is measured only now and then. What the total gained with nobody allocating was copied too."""
+        measured_bytes = sum(grower.copied_bytes for grower in self.forks)
+        unexplained_bytes = self.total_growth_bytes - sum(grower.grown_bytes for grower in self.growers)
+        unexplained_bytes -= max(0, self.top.shm_bytes - self.first.shm_bytes)
+        others_bytes = sum(neighbour.bytes for neighbour in self.timeline.neighbours)
+        contained = self.timeline.limit is not None and self.timeline.limit.source.startswith("cgroup")
+        # On a whole host, unseen processes may have grown instead, unless the forks are too young to be measured.
+        young = any(self.stalled_s - grower.process.born_s < 3 for grower in self.forks)
+        inferred_bytes = unexplained_bytes - others_bytes if contained or young else 0
+        inherited_bytes = sum(grower.process.birth.inherited_bytes for grower in self.forks if grower.process.birth)
+        copied_bytes = max(0, min(unexplained_bytes, inherited_bytes, max(2 * measured_bytes, inferred_bytes)))
+        for grower in self.forks:
+            grower.copied_bytes = copied_bytes * (grower.copied_bytes + 1) // (measured_bytes + len(self.forks))
+        self.outside_bytes = max(0, self.outside_bytes - max(0, copied_bytes - measured_bytes))
 
     def _follow(self, pids: list[int]) -> dict[int, list[tuple[float, Usage]]]:
         histories: dict[int, list[tuple[float, Usage]]] = {pid: [] for pid in pids}

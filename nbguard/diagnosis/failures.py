@@ -97,7 +97,8 @@ def was_stopped_by_run(process: Process, signal: str | None) -> bool:
 def ran_python(process: Process) -> bool:
     """False for a fork that became a short shell command before the recorder saw it change."""
     mere_fork = process.parent and process.parent.command == process.command and not process.identity.role
-    return process.role in ("worker", "loader") and not (mere_fork and not process.settings)
+    brief = process.ended_s is not None and process.ended_s - process.born_s < 1 and not process.settings
+    return process.role in ("worker", "loader") and not (mere_fork and brief)
 
 
 def _oom_victims(timeline: Timeline, signals: dict[Process, str | None]) -> dict[Process, float]:

@@ -38,7 +38,9 @@ def _steady_growth(timeline: Timeline, points: list[Point], limit_bytes: int) ->
     gone = trend.bytes / max(1, trend.bytes + limit_bytes - level_bytes)
     if gone < 0.02 or seconds_left > HORIZON_S or _will_end(timeline, trend, limit_bytes):
         return None
-    if level_bytes < min(1.05 * earlier_peak_bytes, limit_bytes) and _rose_before(points, trend, earlier_peak_bytes):
+    # Below an earlier peak this may be the next tooth of a saw, until it has lasted far longer than all before it.
+    familiar = level_bytes < 1.05 * earlier_peak_bytes and trend.seconds < max(20, 4 * (trend.since_s - points[0].t))
+    if familiar or level_bytes + trend.bytes_to_come < limit_bytes:
         return None
     text, step, warn = f"out of RAM in about {format_duration(seconds_left)}", None, gone >= WARN_SHARE
     trainer = max(timeline.processes, key=lambda process: len(process.steps), default=None)
@@ -53,13 +55,6 @@ def _steady_growth(timeline: Timeline, points: list[Point], limit_bytes: int) ->
         # An allocator warming up also rises evenly for a while, so a small rise has to last.
         warn |= total is not None and (gone >= 0.1 or trend.seconds >= 300)
     return Forecast(text, warn, seconds_left, step)
-
-
-def _rose_before(points: list[Point], trend: Trend, peak_bytes: int) -> bool:
-    """Whether the earlier peak was the crest of such a ramp, and not a short spike while loading."""
-    floor_bytes = min(point.used_bytes for point in points if point.t >= trend.since_s)
-    high = [p.t for p in points if p.t < trend.since_s and p.used_bytes > (floor_bytes + peak_bytes) / 2]
-    return bool(high) and high[-1] - high[0] >= min(trend.seconds / 4, STEADY_S / 2)
 
 
 def _will_end(timeline: Timeline, trend: Trend, limit_bytes: int) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..trace.records import Frame
 from ..units import format_size
 from . import blame, failures, wording
@@ -9,7 +11,8 @@ from .advice import advise
 from .causes import Cause, outcome_and_cause
 from .climb import Climb, top_before
 from .forecast import forecast
-from .patterns import find_patterns, offload_parts
+from .offloading import offload_parts
+from .patterns import find_patterns
 from .timeline import Timeline
 from .verdict import Failure, Finding, Share, ShownStack, Verdict
 
@@ -68,6 +71,8 @@ def _describe_failure(timeline: Timeline, verdict: Verdict, cause: Cause) -> Non
         frames = remote if blame.user_frame(remote) else ending.error.frames
         if not process.is_kernel and frames:
             verdict.stacks = [ShownStack(f"{process.label} at the exception", blame.own_frames(frames))]
+    for stack in verdict.stacks:
+        stack.frames = [replace(frame, source=blame.source_of(timeline, frame)) for frame in stack.frames]
     frame = blame.user_frame(frames)
     if frame is None and cause.name not in ("killed", "unknown", "host-oom"):
         frame = blame.statement_at(timeline, ending.t)

@@ -68,7 +68,7 @@ def other_process(climb: Climb) -> Finding | None:
         parts.append((min(size_bytes, outside_bytes), name, pid))
         outside_bytes -= parts[-1][0]
     outside_bytes -= max(0, climb.top.shm_bytes - climb.first.shm_bytes)
-    if not any(grower.copied_bytes for grower in climb.growers) and outside_bytes > 0.3 * climb.limit_bytes:
+    if outside_bytes > 0.3 * climb.limit_bytes:
         parts.append((outside_bytes, "processes that nbguard cannot see", None))
     parts.sort(key=lambda part: -part[0])
     size_bytes = sum(part[0] for part in parts)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from statistics import median
 
 from ..trace.frames import CHECKPOINT, DATA, EVALUATION, IMPORTING, MODEL, OPTIMIZER, TRAINING
 from ..units import format_duration, format_size
-from .activity import LOADING, activity, is_kept_each_pass, planned_bytes
-from .blame import Site, heaviest_line, keeper, own_frames, source_of, statement_at, user_frame, where_of
-from .climb import Climb, Grower
+from .activity import activity, is_kept_each_pass
+from .blame import Site, heaviest_line, own_frames, source_of, statement_at, user_frame, where_of
+from .climb import Climb
 from .leftovers import held_before_cell, other_process
+from .offloading import offloading_ranks
+from .repetition import leaking_sites
 from .verdict import Finding
 
 
@@ -59,13 +60,8 @@ def eval_accumulation(climb: Climb) -> Finding | None:
 
 def copy_on_write(climb: Climb) -> Finding | None:
     """Forked processes turned pages that they shared into private ones, without allocating."""
-    forks = [g for g in climb.growers if g.process.birth and g.process.birth.inherited_bytes]
-    forks.sort(key=lambda grower: -grower.copied_bytes)
-    measured_bytes = sum(grower.copied_bytes for grower in forks)
-    # Private memory is measured now and then. What the total gained since, with nobody allocating, was copied too.
-    unexplained_bytes = climb.total_growth_bytes - sum(grower.grown_bytes for grower in climb.growers)
-    unexplained_bytes -= max(0, climb.top.shm_bytes - climb.first.shm_bytes)
-    size_bytes = min(unexplained_bytes, 4 * measured_bytes)
+    forks = sorted(climb.forks, key=lambda grower: -grower.copied_bytes)
+    size_bytes = sum(grower.copied_bytes for grower in forks)
     if not climb.matters(size_bytes, 0.3):
         return None
     forks = [grower for grower in forks if grower.copied_bytes >= forks[0].copied_bytes / 4]
@@ -80,33 +76,6 @@ def copy_on_write(climb: Climb) -> Finding | None:
     ]
     pids, where = [grower.process.pid for grower in forks], where_of(climb.timeline, frame)
     return Finding("copy-on-write", why, size_bytes, pids, where, size_bytes // len(forks), evidence=evidence)
-
-
-def offloading_ranks(climb: Climb) -> list[Grower]:
-    names = ("deepspeed.offload_optimizer", "deepspeed.offload_param", "fsdp.offload")
-    settings = (grower.process.settings.get(name) for grower in climb.growers for name in names)
-    if all(value in (None, False, "", "none", "None") for value in settings):
-        return []
-    return [g for g in climb.growers if g.process.role == "worker" or any(n in g.process.settings for n in names)]
-
-
-def _makes_rows(climb: Climb, site: Site) -> bool:
-    source = source_of(climb.timeline, site.frame) if site.frame else ""
-    names = re.findall(r"\w+", re.split(r" = |\.append|\.extend", source)[0])
-    return any(holder.rows and holder.name in names for holder in site.process.holders)
-
-
-def offload_parts(climb: Climb) -> dict[str, int]:
-    """What the ranks hold, by the phase in which they gained it."""
-    ranks = {grower.process for grower in offloading_ranks(climb)}
-    names = {IMPORTING: "Imported libraries", DATA: "Dataset, in each rank", MODEL: "Model, in each rank"}
-    names |= dict.fromkeys((OPTIMIZER, TRAINING), "Optimizer state and gradients")
-    parts: dict[str, int] = {}
-    for site in (site for site in climb.sites if site.process in ranks):
-        doing = activity(climb.timeline, site) or (DATA if _makes_rows(climb, site) else "")
-        name = names.get(doing, "Other memory of the ranks")
-        parts[name] = parts.get(name, 0) + site.bytes
-    return parts
 
 
 def offload(climb: Climb) -> Finding | None:
@@ -144,32 +113,9 @@ def recompilation(climb: Climb) -> Finding | None:
     return finding
 
 
-def _leaking_sites(climb: Climb, grower: Grower) -> list[Site]:
-    timeline, trend = climb.timeline, grower.trend
-    peers = [peer for peer in climb.workers if peer is not grower and peer.built_bytes >= grower.built_bytes / 2]
-    if peers and any(peer.has_levelled and peer.built_bytes >= 0.9 * grower.built_bytes for peer in [grower, *peers]):
-        return []  # it is filling up to the size at which another worker stopped
-    sites = []
-    for site in grower.sites:
-        doing = activity(timeline, site)
-        if doing in (*LOADING, CHECKPOINT, EVALUATION):
-            continue
-        planned = planned_bytes(timeline, site)
-        if peers and doing != TRAINING and planned and planned < climb.limit_bytes:
-            continue  # each worker's loop would end, and one worker would fit
-        steady = trend is not None and site.last_s > trend.since_s + 0.5 and trend.bytes >= site.bytes / 3
-        repeated = is_kept_each_pass(timeline, site) or (site.visits >= 5 and site.last_s - site.first_s > 1)
-        in_loop = (
-            site.frame is not None and keeper(timeline, site.frame) is not None and grower.jump[1] < site.bytes / 2
-        )
-        if steady or ((repeated or (in_loop and not peers)) and (not grower.has_levelled or doing == TRAINING)):
-            sites.append(site)
-    return sites
-
-
 def leak(climb: Climb) -> Finding | None:
     """Memory grows with every pass of a loop, or evenly for seconds."""
-    leaking = {grower: sites for grower in climb.growers if (sites := _leaking_sites(climb, grower))}
+    leaking = {grower: sites for grower in climb.growers if (sites := leaking_sites(climb, grower))}
     sites = sorted((site for sites in leaking.values() for site in sites), key=lambda site: -site.bytes)
     size_bytes, trend = _total(sites), climb.trend
     shm_bytes = climb.top.shm_bytes - climb.first.shm_bytes
@@ -201,7 +147,7 @@ def _per_step(climb: Climb, sites: list[Site], rate: float) -> int | None:
 
 def per_rank_copy(climb: Climb) -> Finding | None:
     """Several workers each built a private copy of the same thing."""
-    leaked = {grower: _total(_leaking_sites(climb, grower)) for grower in climb.workers}
+    leaked = {grower: _total(leaking_sites(climb, grower)) for grower in climb.workers}
     built = {grower: grower.built_bytes - size_bytes for grower, size_bytes in leaked.items()}
     if not climb.matters(sum(built.values()), 0.25):  # then the interpreters themselves are the copies
         built = {grower: grower.grown_bytes - size_bytes for grower, size_bytes in leaked.items()}
@@ -263,11 +209,11 @@ def single_allocation(climb: Climb) -> Finding | None:
     if not climb.growers:
         return None
     grower = climb.growers[0]
-    leaking = _leaking_sites(climb, grower)
+    leaking = leaking_sites(climb, grower)
     sites = [site for site in grower.sites if site not in leaking and site.phase != IMPORTING]
     # The latest large line is the one that did not fit.
     sites = sorted((s for s in sites if s.bytes >= sites[0].bytes / 5), key=lambda site: -site.last_s)[:1]
-    if not climb.matters(_total(sites)) or (grower.jump[1] < _total(sites) / 3 and grower.trend):
+    if not climb.matters(_total(sites)):
         return None
     asked_bytes, touched_bytes = grower.jump
     at_once = touched_bytes >= 0.6 * _total(sites)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
+from math import inf
 from statistics import linear_regression
 from typing import NamedTuple
 
@@ -15,6 +16,12 @@ class Trend(NamedTuple):
     since_s: float
     seconds: float
     rate_bytes_per_s: float
+    bend: float  # the second half's rate over the first half's
+
+    @property
+    def bytes_to_come(self) -> float:
+        """What is left of a rise that keeps slowing as it has so far."""
+        return self.bytes / 2 * self.bend / (1 - self.bend) if self.bend < 1 else inf
 
     @property
     def bytes(self) -> int:
@@ -42,4 +49,10 @@ def _fit(times: Sequence[float], sizes: Sequence[int], seconds: float) -> Trend 
     even = all(abs(sizes[low] - offset - rate * times[low]) <= 0.08 * rise for low in lows)
     # A warm-up bends over: its last stretch rises less than its first.
     goes_on = sizes[lows[-1]] - sizes[lows[-4]] >= 0.7 * rate * (times[lows[-1]] - times[lows[-4]])
-    return Trend(since_s, seconds, rate) if rise > 0 and even and goes_on else None
+    if rise <= 0 or not even or not goes_on:
+        return None
+    early, late = (
+        linear_regression([times[low] for low in half], [sizes[low] for low in half]).slope
+        for half in (lows[: BUCKETS // 2], lows[BUCKETS // 2 :])
+    )
+    return Trend(since_s, seconds, rate, late / early if early > 0 else 1)

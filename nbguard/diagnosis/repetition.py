@@ -1,0 +1,40 @@
+"""Tells growth that would go on for ever from growth that builds one thing. For a while they look alike."""
+
+from __future__ import annotations
+
+from ..trace.frames import CHECKPOINT, EVALUATION, TRAINING
+from . import syntax
+from .activity import LOADING, activity, is_kept_each_pass, planned_bytes
+from .blame import Site, keeper, source_of, text_of
+from .climb import Climb, Grower
+
+BUILDING_S = 30  # a single statement that grows for longer than this has a loop of its own inside
+
+
+def leaking_sites(climb: Climb, grower: Grower) -> list[Site]:
+    peers = [peer for peer in climb.workers if peer is not grower and peer.built_bytes >= grower.built_bytes / 2]
+    if peers and any(peer.has_levelled and peer.built_bytes >= 0.9 * grower.built_bytes for peer in [grower, *peers]):
+        return []  # it is filling up to the size at which another worker stopped
+    return [site for site in grower.sites if _leaks(climb, grower, site, has_peers=bool(peers))]
+
+
+def _leaks(climb: Climb, grower: Grower, site: Site, has_peers: bool) -> bool:
+    timeline, trend, frame = climb.timeline, grower.trend, site.frame
+    doing = activity(timeline, site)
+    if doing in (*LOADING, CHECKPOINT, EVALUATION):
+        return False
+    planned = planned_bytes(timeline, site)
+    if has_peers and doing != TRAINING and planned and planned < climb.limit_bytes:
+        return False  # each worker's loop would end, and one worker would fit
+    kept = frame is not None and keeper(timeline, frame) is not None
+    if grower.jump[1] >= site.bytes / 2 > grower.grown_bytes / 4 and not is_kept_each_pass(timeline, site):
+        return False  # one allocation, which takes a while to fill
+    in_loop = kept or (frame is not None and bool(syntax.loops_around(text_of(timeline, frame), frame.line)))
+    comprehension = frame is not None and " in range(" in source_of(timeline, frame)
+    if (has_peers or comprehension) and not in_loop and doing != TRAINING and (not trend or trend.seconds < BUILDING_S):
+        return False
+    if trend and site.last_s > trend.since_s + 0.5 and trend.bytes >= site.bytes / 3:
+        return True
+    # Too fast to show a trend, or too uneven.
+    repeated = is_kept_each_pass(timeline, site) or (site.visits >= 5 and site.last_s - site.first_s > 1)
+    return (repeated or (kept and not has_peers)) and (not grower.has_levelled or doing == TRAINING)

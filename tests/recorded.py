@@ -1,0 +1,92 @@
+"""The crash cases in cases/, and the traces in traces/ that were recorded from them.
+
+python tests/recorded.py [NAME ...] runs cases for real, checks their verdicts and records them again.
+
+A case is cells split by "# %%". Its header gives the memory cap and the expected keys of `nbguard report --json`,
+where a list means any of. Lines that end in "# culprit" are the ones that may be blamed.
+"""
+
+import gzip
+import json
+import re
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from harness import Kernel
+
+from nbguard.diagnosis.judge import judge
+from nbguard.diagnosis.timeline import Timeline
+from nbguard.trace import folders
+from nbguard.trace.reader import parse
+
+HERE = Path(__file__).parent
+NAMES = sorted(path.stem for path in HERE.glob("cases/*.txt"))
+
+
+class Case:
+    def __init__(self, name):
+        head, *cells = re.split(r"^# %%", (HERE / f"cases/{name}.txt").read_text(), flags=re.M)
+        fields = dict(re.findall(r"^# (\w+): (.*)$", head, flags=re.M))
+        self.cap_mb, self.expect = int(fields["cap_mb"]), json.loads(fields["expect"])
+        self.interrupt_after_s = float(fields.get("interrupt_after_s", "inf"))
+        self.culprits = re.findall(r"^\s*(.*?)  # culprit$", "".join(cells), flags=re.M)
+        self.cells = [cell.replace("  # culprit", "").split("\n", 1)[1] for cell in cells]
+
+    def run(self, folder):
+        with Kernel(folder, cap_mb=self.cap_mb) as kernel:
+            for cell in self.cells[:-1]:
+                assert kernel.run(cell).ended == "ok"
+            give_up_s = time.monotonic() + self.interrupt_after_s
+            kernel.run("%%guard\n" + self.cells[-1], interrupt_when=lambda _: time.monotonic() > give_up_s)
+            return kernel.report()
+
+    def check(self, report):
+        for key, wanted in self.expect.items():
+            found = report
+            for part in key.split("."):
+                found = (found or {}).get(part)
+            assert found in (wanted if isinstance(wanted, list) else [wanted]), f"{key} is {found}"
+        assert not self.culprits or report["where"]["source"] in self.culprits
+        assert report["advice"] or report["cause"] != "host-oom"
+
+
+def records(name):
+    return [parse(line) for line in gzip.decompress((HERE / f"traces/{name}.jsonl.gz").read_bytes()).splitlines()]
+
+
+def timeline_of(recorded):
+    header, *rest = recorded
+    timeline = Timeline(header)
+    for record in rest:
+        timeline.add(record)
+    return timeline
+
+
+def verdict_of(name, without=()):
+    return judge(timeline_of([record for record in records(name) if not isinstance(record, without)]))
+
+
+def report_of(name):
+    return asdict(verdict_of(name))
+
+
+def save(name, trace):
+    """Keep a trace as a fixture, without the names of the machine that recorded it."""
+    header, _, text = trace.read_text().partition("\n")
+    header = {**json.loads(header), "host": "host", "boot": "", "scratch": "", "kernel": None, "env": {}}
+    places = {str(HERE.parent): "/src", sys.prefix: "/usr", sys.base_prefix: "/usr"}
+    for place, plain in places.items():
+        text = re.sub(rf"{re.escape(place)}\b", plain, text)
+    text = re.sub(r"/tmp/tmp\w+", "/tmp/run", text)
+    (HERE / f"traces/{name}.jsonl.gz").write_bytes(gzip.compress(f"{json.dumps(header)}\n{text}".encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or NAMES:
+        with tempfile.TemporaryDirectory() as scratch:
+            Case(name).check(Case(name).run(scratch))
+            save(name, next(Path(scratch, "runs").glob(f"*/{folders.TRACE}")))
+        print(name, "right", flush=True)
