@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
 
 from ..timeline import Timeline
 from ..verdict import Advice, Finding, Verdict
@@ -51,7 +53,9 @@ def advise(timeline: Timeline | None, verdict: Verdict, findings: list[Finding])
         fixes = sorted(BY_PATTERN[verdict.pattern](case), key=lambda fix: _standing(fix, case.limit_bytes))
         for finding in findings:
             if finding is not case.finding and finding.pattern in BY_PATTERN and finding.bytes > case.peak_bytes / 5:
-                fixes += list(BY_PATTERN[finding.pattern](Case(timeline, verdict, finding)))[:1]
+                # Its prediction would assume that the leading pattern had finished growing.
+                others = BY_PATTERN[finding.pattern](Case(timeline, verdict, finding))
+                fixes += [replace(fix, predicted_peak_bytes=None) for fix in islice(others, 1)]
     cause = verdict.cause or ("host-oom" if verdict.near_limit or verdict.pattern else "")
     if not fixes and cause in BY_CAUSE:
         fixes = list(BY_CAUSE[cause](case))

@@ -35,7 +35,9 @@ def single_allocation(case: Case) -> Iterator[Advice]:
         yield from rewrites(case, script, statement)
     for call in calls(statement, rf"{_NUMPY}(?:zeros|ones|empty|full)"):
         if not keyword(call, "dtype") and len(call.args) <= 1 + called(call).endswith("full"):
-            whole = case.finding.each_bytes if case.finding.complete else None
+            # Inside a larger expression the result may be widened again.
+            alone = isinstance(statement, ast.Assign) and statement.value is call
+            whole = case.finding.each_bytes if case.finding.complete and alone else None
             predicted = case.predict(case.rest_bytes + whole / 2) if whole else None
             advice = Advice(
                 "smaller-dtype", "Use float32, half the size of NumPy's default.", "", "7 digits.", predicted
@@ -130,10 +132,11 @@ def _iterated_once(case: Case, name: str | None) -> bool:
     if len(uses) != 1:
         return False
     script, use = uses[0]
-    statement, *inner = [node for node in script.around(use.lineno) if node not in case.nesting[:-1]] or [None]
+    nesting = [node for node in script.around(use.lineno) if node not in case.nesting[:-1]]
+    statement = next(iter(nesting), None)
     if isinstance(statement, ast.For):
         return statement.iter is use
-    if statement is None or inner or hasattr(statement, "body"):
+    if statement is None or hasattr(statement, "body"):
         return False
     loops = [node for node in ast.walk(statement) if isinstance(node, ast.comprehension)]
     return loops[0].iter is use if loops else any(call.args == [use] for call in calls(statement, "sum|min|max"))
