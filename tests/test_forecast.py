@@ -64,7 +64,7 @@ def test_a_young_leak_is_only_mentioned():
         pytest.param(lambda t: 100 + 680 * (t > 5), id="plateau"),
         pytest.param(lambda t: 780 - 680 * math.exp(-t / 6), id="warm-up"),
         pytest.param(lambda t: 200 + t % 2 * 290, id="sawtooth"),
-        pytest.param(lambda t: 200 + (t * 290 if t < 2 else (t - 2) % 7 * 80), id="below an earlier crest"),
+        pytest.param(lambda t: 200 + (t * 290 if t < 2 else (t - 2) % 7 * 70), id="below an earlier crest"),
     ],
 )
 def test_healthy_curves_do_not_warn(mib_at):

@@ -93,7 +93,7 @@ def _running(timeline: Timeline) -> list[str]:
     return [statement.file for statement in timeline.statements[-1:]]
 
 
-def _working_line(timeline: Timeline, frame: Frame | None) -> Frame | None:
+def working_line(timeline: Timeline, frame: Frame | None) -> Frame | None:
     """A sample that follows an allocation which held the GIL lands on the next line that waits. Step back."""
     if frame is None or not _IDLE.search(source_of(timeline, frame).partition("  #")[0]):
         return frame
@@ -125,9 +125,9 @@ def _last_seen(timeline: Timeline, process: Process, t: float) -> tuple[Frame | 
     phases = [phase for phase in process.phases if phase.t <= t]
     current = phases[-1].name if phases else None
     for _, frame, phase in sorted(sightings, key=lambda sighting: -sighting[0]):
-        if working := _working_line(timeline, frame):
+        if working := working_line(timeline, frame):
             return working, phase
-    return (_working_line(timeline, statement_at(timeline, t)) if process.is_kernel else None), current
+    return (working_line(timeline, statement_at(timeline, t)) if process.is_kernel else None), current
 
 
 def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -> list[Site]:
@@ -146,7 +146,7 @@ def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -
             if frame and ".join()" in source_of(timeline, frame):  # another thread did the work
                 seen = (user_frame(own_frames(stack.frames)) for stack in reversed(process.stacks))
                 frame = next((other for other in seen if other and other.function != frame.function), frame)
-            site = site_for(_working_line(timeline, frame), growth.phase, growth.t)
+            site = site_for(working_line(timeline, frame), growth.phase, growth.t)
             site.bytes += growth.bytes
             site.visits += growth.visits
             site.read_bytes += growth.read_bytes

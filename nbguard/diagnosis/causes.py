@@ -255,13 +255,18 @@ def _slurm_reason(timeline: Timeline, t: float, signal: str) -> str | None:
     at_deadline = re.fullmatch(r"[0-9]{1,12}", deadline) and timeline.header.started + t >= int(deadline) - 30
     if at_deadline or any("DUE TO TIME LIMIT" in output.text for output in timeline.outputs):
         return "Slurm, at the job's time limit"
-    return "Slurm, probably through scancel or preemption" if signal == "SIGTERM" else None
+    if signal != "SIGTERM":
+        return None
+    return (
+        "Slurm, probably through scancel or preemption" if deadline else "Slurm: its time limit, scancel or preemption"
+    )
 
 
 def _unexplained(timeline: Timeline, ending: Ending | None, t: float, shown: str) -> Cause:
     code = ending.process.code if ending else timeline.end.code if timeline.end else None
     vanished = ending is not None and ending.error is None and code is None
-    if vanished and failures.under_pressure(timeline, t) and not (timeline.limit and timeline.limit.counter):
+    uncounted = not (timeline.limit and timeline.limit.counter)
+    if vanished and (uncounted or timeline.ooms) and failures.under_pressure(timeline, t):
         return _killed(timeline, ending, "SIGKILL")
     if vanished and ending and (ending.process.probed or ending.process.is_kernel):
         note = "This Linux kept no exit status for it. A direct os._exit() would look the same."

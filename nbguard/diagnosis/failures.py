@@ -105,14 +105,17 @@ def _oom_victims(timeline: Timeline, signals: dict[Process, str | None]) -> dict
     """Match each counted kill with a death."""
     victims: dict[Process, float] = {}
     for oom in timeline.ooms[:100]:
-        suspects = [
-            process
+        dead = [
+            (process, (process.ended_s or 0) - oom.t)
             for process, signal in signals.items()
             if process not in victims and (signal == "SIGKILL" or process.code is None)
             if signal not in CRASHES and process.born_s <= oom.t + 0.5
-            # A process takes about a second for each 4 GiB to give its memory back and die.
-            if -0.5 <= (process.ended_s or 0) - oom.t <= 3 + process.peak_bytes / (4 * GIB)
         ]
+        # A process takes about a second for each 4 GiB to give its memory back and die.
+        suspects = [process for process, late_s in dead if -0.5 <= late_s <= 3 + process.peak_bytes / (4 * GIB)]
+        if not suspects and under_pressure(timeline, oom.t):  # on a starved machine, victim or recorder ran late
+            floor_bytes = (timeline.limit_bytes or 0) / 10
+            suspects = [process for process, late_s in dead if -5 <= late_s <= 30 and process.peak_bytes > floor_bytes]
         suspects.sort(key=lambda p: (was_stopped_by_run(p, signals[p]), signals[p] != "SIGKILL", -p.peak_bytes))
         if timeline.limit and timeline.limit.counter != "cgroup" and not under_pressure(timeline, oom.t):
             continue  # the host's counter also counts other people's containers

@@ -5,9 +5,9 @@ from __future__ import annotations
 from ..trace.frames import IMPORTING
 from ..units import format_duration, format_size
 from .activity import LOADING, activity, planned_bytes
-from .blame import Site
+from .blame import Site, working_line
 from .timeline import Point, Process, Timeline
-from .trend import Trend, steady_rise
+from .trend import BUCKETS, Trend, steady_rise
 from .verdict import Forecast
 
 STEADY_S = 3
@@ -33,7 +33,8 @@ def _steady_growth(timeline: Timeline, points: list[Point], limit_bytes: int) ->
     level_bytes = max(
         point.used_bytes + trend.rate_bytes_per_s * (now_s - point.t) for point in during[len(during) * 3 // 4 :]
     )
-    earlier_peak_bytes = max((point.used_bytes for point in points if point.t < trend.since_s), default=0)
+    began_s = trend.since_s + trend.seconds / BUCKETS  # the first trough may lie just after a crest
+    earlier_peak_bytes = max((point.used_bytes for point in points if point.t < began_s), default=0)
     seconds_left = max(0, limit_bytes - level_bytes) / trend.rate_bytes_per_s
     gone = trend.bytes / max(1, trend.bytes + limit_bytes - level_bytes)
     if gone < 0.02 or seconds_left > HORIZON_S or _will_end(timeline, trend, limit_bytes):
@@ -63,8 +64,10 @@ def _will_end(timeline: Timeline, trend: Trend, limit_bytes: int) -> bool:
     recent_s = timeline.now_s - max(STEADY_S, trend.seconds / 3)
     for process in (process for process in timeline.processes if process.ended_s is None):
         for growth in (growth for growth in process.growth[-12:] if growth.t >= recent_s and growth.bytes > 0):
-            key = (process.pid, growth.frame and growth.frame.line, growth.phase)
-            site = sites.setdefault(key, Site(process, growth.frame, growth.phase))
+            frame = working_line(timeline, growth.frame)
+            site = sites.setdefault(
+                (process.pid, frame and frame.line, growth.phase), Site(process, frame, growth.phase)
+            )
             site.bytes += growth.bytes
             site.visits += growth.visits
             site.read_bytes += growth.read_bytes
@@ -72,11 +75,16 @@ def _will_end(timeline: Timeline, trend: Trend, limit_bytes: int) -> bool:
     if not largest:
         return any(p.phases and p.phases[-1].name in LOADING for p in timeline.processes if p.ended_s is None)
     half_bytes = sum(site.bytes for site in largest) / 2
-    if sum(site.bytes for site in largest if activity(timeline, site) in LOADING) > half_bytes:
+    if sum(site.bytes for site in largest if _loads(timeline, site)) > half_bytes:
         return True
     plans = [(site.bytes, planned) for site in largest if (planned := planned_bytes(timeline, site))]
     base_bytes = timeline.points[-1].used_bytes - trend.bytes
     return sum(size for size, _ in plans) > half_bytes and base_bytes + sum(plan for _, plan in plans) < limit_bytes
+
+
+def _loads(timeline: Timeline, site: Site) -> bool:
+    doing = activity(timeline, site)
+    return doing in LOADING or (doing is None and site.read_bytes > site.bytes / 2)
 
 
 def _ranks_in_turn(timeline: Timeline, points: list[Point], limit_bytes: int) -> Forecast | None:
