@@ -290,6 +290,19 @@ def test_a_v1_container_inherits_a_limit_from_above_its_mount(tmp_path):
     assert (limit.source, limit.bytes, limit.used(), scope, kills()) == ("cgroup-v1", 700 * MIB, 50 * MIB, "cgroup", 3)
 
 
+def test_files_captured_on_linux_6_1():
+    """From a Python process that held 100 MiB, in a 300 MiB cgroup v2 that had seen one OOM kill."""
+    root = FIXTURES / "linux-6.1"
+    own = {path.name: path.read_text() for path in (root / "proc/self").iterdir()}
+    found = limits.find_cgroup(own["cgroup"], own["mountinfo"])
+    cgroup = limits.Cgroup(found.version, [f"{root}{folder}" for folder in found.folders])
+    [limit] = limits.cgroup_limits(cgroup, host())
+    scope, kills = limits.oom_counter(cgroup)
+    assert (limit.source, limit.bytes, scope, kills()) == ("cgroup-v2", 300 * MIB, "cgroup", 1)
+    assert 100 * MIB < procfs.parse_shares(own["smaps_rollup"].encode()).held_bytes <= limit.used() < 115 * MIB
+    assert not procfs.parse_status(own["stat"].encode()).dead
+
+
 def test_without_a_cgroup_the_host_is_the_limit(tmp_path):
     tree(tmp_path, {"meminfo": "MemTotal:   8192 kB\nMemFree: 1 kB\nMemAvailable:   2048 kB", "vmstat": "oom_kill 2"})
     limit, (scope, kills) = limits.host_limit(str(tmp_path)), limits.oom_counter(None, str(tmp_path))
