@@ -63,9 +63,10 @@ class Sampler:
         self._note_phase(meaning.phase_of((file, function) for file, _, function in stack))
         before_bytes = ledger.level_bytes
         tracer.expire()
-        if not tracer.active:
+        traced = tracer.covers(self._thread)
+        if not traced:
             ledger.site = _user_site(stack)
-        ledger.settle(traced=tracer.active)
+        ledger.settle(traced)
         self._note_step()
         # Written less often as the run ages, so that a sawtooth does not fill a 12-hour trace.
         moved_bytes = abs(ledger.level_bytes - self._flushed_bytes)

@@ -51,6 +51,9 @@ class Tracer:
             with suppress(Exception):
                 self._attach(current_thread)
 
+    def covers(self, thread: int | None) -> bool:
+        return self.active
+
     def expire(self) -> None:
         if self.active and (perf_counter() - self.began_s > LONGEST_S or _compiles_python()):
             self.stop()
@@ -145,6 +148,10 @@ class SettraceTracer(Tracer):
     """Python 3.10 and 3.11: one thread, and only where no debugger or coverage tool traces it."""
 
     _asked = False
+    _thread: int | None = None
+
+    def covers(self, thread: int | None) -> bool:
+        return self.active and thread == self._thread
 
     def _attach(self, current_thread: bool) -> None:
         if current_thread:
@@ -167,6 +174,7 @@ class SettraceTracer(Tracer):
     def _trace_this_thread(self) -> None:
         if self.closed or sys.gettrace() not in (None, self._on_call):
             return
+        self._thread = threading.get_native_id()
         frame: FrameType | None = sys._getframe(1)
         self._begin(frame)
         while frame:
