@@ -157,8 +157,7 @@ def per_rank_copy(climb: Climb) -> Finding | None:
     size_bytes = sum(built[grower] for grower in copies)
     if len(copies) < 2 or not climb.matters(size_bytes, 0.25):
         return None
-    largest = max(copies, key=built.__getitem__)
-    complete = largest.level_s >= 0.5
+    complete = any(grower.level_s >= 0.5 and built[grower] >= 0.95 * sizes[0] for grower in copies)
     each = f"{'' if complete else 'at least '}{format_size(sizes[0])}"
     sites = [site for grower in copies for site in grower.sites]
     finding = _finding(
