@@ -54,10 +54,9 @@ dist.barrier()
 dist.destroy_process_group()
 """
 DATASET = """\
-import os, numpy as np, torch.distributed as dist
+import accelerate, numpy as np, torch.distributed as dist
 from datasets import load_dataset
-os.environ["ACCELERATE_USE_CPU"] = "1"
-dist.init_process_group("gloo")
+accelerate.PartialState(cpu=True)
 def encode(batch):
     pixels = np.ones((len(batch["text"]), 400_000), dtype="uint8")
     return {"brightest": pixels.max(axis=1)}
@@ -206,7 +205,7 @@ def test_an_fsdp_checkpoint_kills_one_node_and_the_other_only_loses_contact(tmp_
 def test_ranks_that_all_map_the_dataset_fit_when_one_goes_first(tmp_path):
     need("datasets", "accelerate")
     (tmp_path / "train.py").write_text(DATASET)
-    (tmp_path / "rows.txt").write_text("a row\n" * 20_000)
+    (tmp_path / "rows.txt").write_text("a row\n" * 10_000)
     report = as_command(tmp_path, torchrun(), 1500)
     assert report["cause"] == "host-oom"
     apply(tmp_path, report, "main-process-first")
