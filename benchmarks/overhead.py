@@ -67,7 +67,7 @@ def latency(folder):
 
 
 def speed(folder, name, pairs):
-    with Kernel(folder) as kernel:
+    with Kernel(folder, env={"USE_TORCH_XLA": "0"}) as kernel:
         kernel.run(JOBS[name] + "job();")
         ratios = []
         for pair in range(pairs):

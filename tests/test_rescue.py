@@ -100,7 +100,7 @@ while worker.poll() is None:
 @pytest.mark.training
 def test_a_trainer_checkpoints_and_stops_when_a_leak_will_not_let_it_finish(tmp_path):
     need("torch", "transformers", "accelerate")
-    with Kernel(tmp_path, cap_mb=1300) as kernel:
+    with Kernel(tmp_path, cap_mb=1300, env={"USE_TORCH_XLA": "0"}) as kernel:
         kernel.run("""
 import time, torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments

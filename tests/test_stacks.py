@@ -42,7 +42,7 @@ def train(index):
 
 def test_a_trainer_built_before_the_cell_dies_in_evaluation(tmp_path):
     need("torch", "transformers", "accelerate")
-    with Kernel(tmp_path, cap_mb=1200) as kernel:
+    with Kernel(tmp_path, cap_mb=1200, env={"USE_TORCH_XLA": "0"}) as kernel:
         kernel.run("""
 import torch
 from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from nbguard.diagnosis.timeline import Timeline
 from nbguard.report.saved import load_timeline
 from nbguard.trace import records, thinning, writer
 from nbguard.trace.catalog import SavedRun
@@ -97,3 +98,14 @@ def test_a_failed_thinning_leaves_the_trace_as_it_was(trace, monkeypatch):
         thinning.thin(str(trace), SECONDS)
     assert trace.read_bytes() == before
     assert list(trace.parent.iterdir()) == [trace]
+
+
+def test_a_live_timeline_forgets_old_workers_but_not_a_failed_one():
+    timeline = Timeline(records.Header(root=1))
+    for second in range(10_000):
+        pid = 2 + second
+        timeline.add(records.Birth(t=second, pid=pid, ppid=1))
+        timeline.add(records.Sample(t=second, used=100, p=[1, 9, 9, 9, 9, pid, 9, 9, 9, 9]))
+        timeline.add(records.Exit(t=second + 0.5, pid=pid, code=-11 if second == 77 else 0))
+    assert len(timeline.processes) <= len(timeline.points) + 200
+    assert timeline.by_pid[79].code == -11

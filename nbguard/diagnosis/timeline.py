@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..trace import records as r
+from ..trace.thinning import INTACT_S
 from . import aging
 
 MAX_POINTS = 1600  # beyond this, old points are thinned, so that a frame costs the same in the twelfth hour
 RECENT_POINTS = 600
+MAX_PROCESSES = 300
 _LAUNCHER = re.compile(
     r"torch\.distributed\.(run|launch)|deepspeed\.launcher|accelerate\.commands"
     r"|(^|/)(torchrun|deepspeed|accelerate|srun|mpirun|mpiexec)( |$)"
@@ -210,6 +212,8 @@ class Timeline:
             self.peak = point
         if len(self.points) > MAX_POINTS:
             self._thin_points()
+            if len(self.processes) > MAX_PROCESSES:
+                self._forget_processes()
 
     def _thin_points(self) -> None:
         """Keep the lowest and highest point of each stretch of time, and all the recent ones."""
@@ -220,6 +224,20 @@ class Timeline:
             buckets.setdefault(int((point.t - start_s) / width_s), []).append(point)
         kept = {p.t: p for b in buckets.values() for pick in (min, max) for p in [pick(b, key=lambda p: p.used_bytes)]}
         self.points[:-RECENT_POINTS] = sorted({**kept, start_s: old[0]}.values(), key=lambda point: point.t)
+
+    def _forget_processes(self) -> None:
+        """Of those that ended well, long ago and not at the peak, keep only what the chart still draws."""
+        drawn = {pid for point in self.points for pid in point.row[::5]}
+        at_peak = set(self.peak.row[::5]) if self.peak else set()
+        kept = []
+        for process in self.processes:
+            old = process.ended_s is not None and process.ended_s < self.now_s - INTACT_S
+            if old and not (process.code or process.errors or process.is_root or process.pid in at_peak):
+                process.growth, process.stacks, process.settings = [], [], {}
+                if process.pid not in drawn:
+                    continue
+            kept.append(process)
+        self.processes, self.by_pid = kept, {process.pid: process for process in kept}
 
     def _process(self, pid: int, t: float) -> Process:
         first = pid == self.header.root and pid not in self.by_pid
