@@ -38,6 +38,7 @@ with multiprocessing.get_context("fork").Pool() as pool:
 
 def per_rank_copy(case: Case) -> Iterator[Advice]:
     size, load = Footprint(case), _loading_statement(case)
+    yield from data.mapped_function(case)
     if load:
         yield from data.rewrites(case, case.script, load)
     if case.fsdp:

@@ -106,6 +106,16 @@ def _memmap(case: Case, script: Script, statement: ast.stmt, call: ast.Call, pre
     yield script.rewritten(Advice("memmap", text, "", _ON_DISK, predicted), *edits)
 
 
+def mapped_function(case: Case) -> Iterator[Advice]:
+    """The blamed line may be inside the function that `Dataset.map` was given."""
+    names = {node.name for node in case.nesting if isinstance(node, ast.FunctionDef)}
+    for statement in ast.walk(case.script.tree) if names and case.uses("datasets") else ():
+        if isinstance(statement, ast.Assign):
+            given = {case.script.source(call.args[0]) for call in calls(statement, "map|filter") if call.args}
+            if given & names:
+                yield from _map_once(case, case.script, statement)
+
+
 def _map_once(case: Case, script: Script, statement: ast.stmt) -> Iterator[Advice]:
     ranked = any(process.rank is not None for process in case.involved)
     if ranked and case.ranks > 1 and script.stands_alone(statement) and not case.mentions("main_process_first"):
