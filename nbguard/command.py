@@ -117,6 +117,7 @@ def _record(run: Run, child: int, command: list[str], faults: Faults) -> Run | N
     with faults.contained("start recording"):
         job, node, nodes = job_of(command, os.environ)
         run.start(child, {"mode": "command", "command": shlex.join(command), "job": job, "node": node, "nodes": nodes})
+        run.await_recorder()
         return run
     run.discard()
     return None

@@ -54,7 +54,7 @@ class Run:
         os.close(os.open(self.spool.path, os.O_CREAT, 0o600))
 
     def start(self, root: int, header: dict[str, Any], tail: list[int] | None = None, log: int | None = None) -> None:
-        """Begin recording `root` and its descendants. Returns once the first sample is taken."""
+        """Begin recording `root` and its descendants. Call `await_recorder` next."""
         owner = os.getpid()
         identity = {"id": self.id, "name": self.options.name, "started": self.started, "since": self.started}
         place = {"host": machine.host_name(), "boot": machine.boot_id(), "scratch": self.spool.scratch}
@@ -91,10 +91,15 @@ class Run:
             pass_fds=[*(tail or ()), *([log] if log else ())],
             start_new_session=True,
         )
-        assert recorder.stdin and recorder.stdout
+        assert recorder.stdin
+        recorder.stdin.write(json.dumps(config).encode() + b"\n")
+        os.set_blocking(recorder.stdin.fileno(), False)
+
+    def await_recorder(self) -> None:
+        """Return once the first sample is taken."""
+        recorder = self._recorder
+        assert recorder and recorder.stdout
         with recorder.stdout:
-            recorder.stdin.write(json.dumps(config).encode() + b"\n")
-            os.set_blocking(recorder.stdin.fileno(), False)
             poll = select.poll()
             poll.register(recorder.stdout)
             if not (poll.poll(START_TIMEOUT_S * 1000) and recorder.stdout.read(1)):

@@ -79,6 +79,10 @@ class Guarding:
             if log:
                 passed.callback(os.close, log)
             run.start(self.pid, header, tail, log)
+        if self._view_kind == "widget" and self.mode != "session":
+            with suppress(ImportError):  # the view says so
+                import ipywidgets  # noqa: F401  # while the recorder starts, and before the probe would see it
+        run.await_recorder()
         self._verdict_url = host.files_url(os.path.join(run.folder, folders.VERDICT))
         if self._verdict_url:
             folders.save(run.folder, folders.VERDICT, "")  # or the server would log every poll as an error
@@ -90,9 +94,6 @@ class Guarding:
         self.probe = Probe(run.spool)
         undo(self.probe.stop)
         self.probe.after_fork = self.rescue.close if self.rescue else None
-        if self._view_kind == "widget" and self.mode != "session":
-            with suppress(ImportError):  # the view says so
-                import ipywidgets  # noqa: F401  # now, or the probe would take it for the cell's own import
         self.probe.start()
         if self.shell:
             self.hooks = ShellHooks(self.shell, self.probe, trace_statements=self.mode != "session")
