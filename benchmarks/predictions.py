@@ -14,7 +14,7 @@ from fix_workloads import WORKLOADS, die_then_fix
 
 
 def worth_running(advice):
-    return advice["predicted_peak_bytes"] is not None
+    return advice["predicted_peak_bytes"] is not None and not advice["place"].startswith("Adapt")
 
 
 def main(names):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import Kernel
+from harness import Kernel, environment
 
 
 @dataclass
@@ -17,6 +19,9 @@ class Workload:
     needs: tuple[str, ...] = ()
     script: str = ""  # saved as train.py
     once: str = ""  # what outlives the kernel, such as files and other programs
+    # Run outside the cap, so that library code is cached at another's expense. Otherwise slow growth ends in
+    # minutes of evicting and rereading that code, instead of a kill.
+    warm: str = ""
 
 
 def run(kernel: Kernel, workload: Workload, advice: dict | None = None) -> dict:
@@ -37,6 +42,8 @@ def die_then_fix(
     folder: Path, workload: Workload, *ids: str, also=lambda advice: False
 ) -> tuple[dict, list[tuple[dict, dict]]]:
     """The report of the death, then each advice with its rerun: those named, or the first and any that `also` picks."""
+    if workload.warm:
+        subprocess.run([sys.executable, "-c", workload.warm], env=environment(folder), check=True)
     with Kernel(folder, cap_mb=workload.cap_mb, env={"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}) as kernel:
         if workload.once:
             assert kernel.run(workload.once).ended == "ok"
@@ -63,15 +70,20 @@ WORKLOADS = {
         600,
         """\
 import multiprocessing, time
+from concurrent.futures import ProcessPoolExecutor
 import numpy as np
+RANKS, fork = 4, multiprocessing.get_context("fork")
+turn, loaded = fork.Lock(), fork.Barrier(RANKS)
 
 def work(index):
-    time.sleep(index * 0.4)
+    turn.acquire()
     side = 4500
     table = np.random.default_rng(0).random((side, side))
     print(table[index].sum())
-    time.sleep(2)""",
-        _FORK,
+    time.sleep(0.8)
+    turn.release()
+    loaded.wait()""",
+        "with ProcessPoolExecutor(RANKS, fork) as pool:\n    list(pool.map(work, range(RANKS)))",
     ),
     "kept-results": Workload(
         "leak",
@@ -189,13 +201,14 @@ parent.stdout.readline(), parent.wait()""",
     ),
     "shapes": Workload(
         "recompilation",
-        570,
+        580,
         "import torch, torch_xla\ndevice = torch_xla.device()",
         """\
-for length in range(1_000_000, 1_000_036):
+for length in range(700_000, 700_056):
     total = torch.arange(length, device=device).float().sum()
     torch_xla.sync()""",
         ("torch_xla",),
+        warm="import torch, torch_xla; torch.arange(100_000, device=torch_xla.device()).float().sum().item()",
     ),
     "small-shm": Workload(
         "shm-full",

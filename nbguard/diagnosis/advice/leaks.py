@@ -169,7 +169,7 @@ def recompilation(case: Case) -> Iterator[Advice]:
             yield script.rewritten(shapes, *script.with_keywords(call, **values))
             break
     if not case.enabled("env.XLA_COMPILATION_CACHE_SIZE") and not case.mentions("XLA_COMPILATION_CACHE_SIZE"):
-        size, default = max(1, min(64, count // 8)), "1,024" if case.older("torch_xla", 2, 4) else "2,048"
+        size, default = max(2, min(64, count // 8)), "1,024" if case.older("torch_xla", 2, 4) else "2,048"
         yield run_first(
             "compilation-cache",
             f"Keep {size} compiled programs instead of up to {default}.",
