@@ -18,7 +18,8 @@ from .views import View
 
 POLL_S = 0.2
 DANGER_SHARE = 0.85
-CALM_CPU_SHARE = 0.005  # drawing holds the GIL, so this is what it takes from the training loop
+CALM_CPU_SHARE = 0.003  # drawing holds the GIL, so this is what it takes from the training loop
+LONGEST_GAP_S = 10
 JUMP_SHARE = 0.03
 
 
@@ -90,7 +91,7 @@ class Monitor:
         elif self.endangered or not self.quiet:
             view.calm(timeline, outlook)
         self._drawn_s, self._drawn_bytes = time.monotonic(), used_bytes
-        self._cost_s = min(time.thread_time() - began_s, 10 * CALM_CPU_SHARE)
+        self._cost_s = min(time.thread_time() - began_s, LONGEST_GAP_S * CALM_CPU_SHARE)
 
     def stop(self) -> None:
         self._stopping.set()

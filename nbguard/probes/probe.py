@@ -179,7 +179,8 @@ class Probe:
         elif not self._shown_line and any(site[2] in ("__getitem__", "__iter__") for site in self.sampler.stack[:3]):
             self._shown_line = True  # copy-on-write shows in no size that this process can read
             self.sampler.write_stack("growth", self.sampler.stack)
-        return busy or importing
+        # A loader's memory moves with every batch, and looking often would slow the input pipeline.
+        return (busy and not self._shown_line) or importing
 
     def _slow_look(self) -> None:
         self._slow_look_s = self.spool.now() + (0.5 if self.spool.now() < 120 else 5)

@@ -117,8 +117,9 @@ def oom_counter(cgroup: Cgroup | None, proc: str = "/proc") -> tuple[str | None,
     """Whose OOM kills can be counted, and a function that counts them."""
     name = "memory.oom_control" if cgroup and cgroup.version == 1 else "memory.events"
     files = [("cgroup", os.path.join(folder, name)) for folder in (cgroup.folders if cgroup else ())]
-    for scope, path in [*files, ("host", f"{proc}/vmstat")]:
-        if b"oom_kill" in parse_fields(read(path)):
-            count = _field_reader(path, (b"oom_kill",))
-            return scope, lambda: sum(count())
-    return None, lambda: 0
+    counting = [pair for pair in [*files, ("host", f"{proc}/vmstat")] if b"oom_kill" in parse_fields(read(pair[1]))]
+    if not counting:
+        return None, lambda: 0
+    scope, path = counting[0]
+    count = _field_reader(path, (b"oom_kill",))
+    return scope, lambda: sum(count())

@@ -26,7 +26,7 @@ class Sharing:
         self._background = Background(burst_s=0.6)
         self._changes = tree.changes if len(tree.members) == 1 else -1
         self._first_change_s: float | None = None
-        self._last_change_s = 0.0
+        self._last_change_s = self._rested_s = 0.0
         self._outside_bytes: int | None = None
         self._faults: dict[int, tuple[int, int]] = {}
         self._measured: list[tuple[Member, Shares]] | None = None
@@ -53,6 +53,8 @@ class Sharing:
             return
         drifted = abs(outside_bytes - self._outside_bytes) > max(8 * MIB, held_bytes * DRIFT)
         share = URGENT_CPU_SHARE if urgent else CALM_CPU_SHARE
+        # Batches in shared memory make the total drift all the time. Only births may use up the burst.
+        drifted &= urgent or now_s >= self._rested_s
         if not (changed or drifted) or not self._background.available(share):
             return
         self._first_change_s, self._outside_bytes = None, outside_bytes
@@ -64,8 +66,9 @@ class Sharing:
         faults = {m.pid: (status.faults, m.memory.anon_bytes) for m in members if (status := processes.status(m.pid))}
         if not changed and not self._touched_shared_pages(faults):
             return  # the drift is somebody else's memory
-        self._faults = faults
+        self._faults, began_s = faults, time.thread_time()
         measured = [(member, shares) for member in members if (shares := processes.shares(member.pid))]
+        self._rested_s = time.monotonic() + (time.thread_time() - began_s) / CALM_CPU_SHARE
         if len(measured) == len(members) or all(member.pid in self._tree.members for member in members):
             self._measured = measured
 
