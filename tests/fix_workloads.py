@@ -201,10 +201,10 @@ parent.stdout.readline(), parent.wait()""",
     ),
     "shapes": Workload(
         "recompilation",
-        580,
+        800,
         "import torch, torch_xla\ndevice = torch_xla.device()",
         """\
-for length in range(700_000, 700_056):
+for length in range(3_000_000, 3_000_024):
     total = torch.arange(length, device=device).float().sum()
     torch_xla.sync()""",
         ("torch_xla",),

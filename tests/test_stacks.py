@@ -38,6 +38,7 @@ def train(index):
     assert f"Rank {report['first_failure']['rank']} was killed" in result.html
     assert "from_pretrained" in report["where"]["source"]
     assert all(words in result.text for words in ("MpModelWrapper", "nprocs=1", "bfloat16", "XLA_USE_BF16"))
+    assert "torch_dtype" not in result.text  # these versions of transformers call it dtype
 
 
 def test_a_trainer_built_before_the_cell_dies_in_evaluation(tmp_path):

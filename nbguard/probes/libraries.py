@@ -39,7 +39,8 @@ def versions_and_environment() -> dict[str, object]:
     values: dict[str, object] = {f"env.{name}": value for name, value in allowed_environment(os.environ).items()}
     values["version.python"] = sys.version.split()[0]
     for name in _VERSIONED:
-        if version := _attribute(name, "__version__"):
+        # transformers is a lazy module, which keeps its version aside until somebody asks for it.
+        if version := _attribute(name, "__version__") or (_attribute(name, "_objects") or {}).get("__version__"):
             values[f"version.{name}"] = str(version)
     return values
 

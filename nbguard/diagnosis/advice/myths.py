@@ -36,6 +36,7 @@ def will_not_help(case: Case, cause: str) -> Iterator[str]:
     if pattern == "per-rank-copy" and case.uses("torch_xla") and not case.older("torch_xla", 2, 1):
         effect = "is ignored" if case.older("torch_xla", 2, 6) else "raises ValueError"
         yield f"nprocs=2 or 4: on this torch_xla anything but 1 or None {effect}. TPU_NUM_DEVICES is not read either."
+        yield "XLA_USE_BF16=1 for the model on the CPU: it halves only the copy that is sent to the device."
     known = "version.transformers" in case.settings
     if pattern in ("per-rank-copy", "load-spike") and known and not case.older("transformers", 4, 51):
         yield "low_cpu_mem_usage=True: transformers ignores it from 4.51."
