@@ -39,6 +39,20 @@ sum(reference() is not None for reference in references[:-1])""")
     assert result.value == "0"
 
 
+def test_a_fork_waits_for_an_import_that_the_probe_is_in(kernel):
+    (kernel.folder / "slow.py").write_text("import time, __main__\n__main__.entered.set()\ntime.sleep(0.5)")
+    kernel.run("import os, signal, threading\nfrom nbguard.probes import libraries\nentered = threading.Event()")
+    result = kernel.run("""%%guard
+libraries.rank = lambda: __import__('slow') and (None, None)
+entered.wait()
+if (pid := os.fork()) == 0:
+    signal.alarm(10)
+    import slow
+    os._exit(0)
+os.waitpid(pid, 0)[1]""")
+    assert result.value == "0"
+
+
 def test_a_debuggers_trace_function_is_left_in_place(kernel):
     kernel.run("import sys\ndef mine(*_): pass")
     assert kernel.run("%%guard\nsys.settrace(mine)\nblock = b'x' * (50 << 20)\nsys.gettrace() is mine").value == "True"

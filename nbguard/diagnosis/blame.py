@@ -141,7 +141,7 @@ def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -
         return site
 
     for growth in process.growth:
-        if growth.t <= t + 0.2:
+        if growth.t <= t + 0.2 * (growth.bytes > 0):  # growth is reported late; what is freed after the top was in it
             frame = growth.frame
             if frame and ".join()" in source_of(timeline, frame):  # another thread did the work
                 seen = (user_frame(own_frames(stack.frames)) for stack in reversed(process.stacks))

@@ -11,6 +11,7 @@ from ..diagnosis.forecast import forecast
 from ..diagnosis.judge import judge
 from ..diagnosis.timeline import Timeline
 from ..errors import Faults
+from ..probes.forking import ForkFence
 from ..report.model import Report
 from ..run import Run
 from ..trace.reader import TraceReader
@@ -21,6 +22,7 @@ DANGER_SHARE = 0.85
 CALM_CPU_SHARE = 0.003  # drawing holds the GIL, so this is what it takes from the training loop
 LONGEST_GAP_S = 10
 JUMP_SHARE = 0.03
+_fence = ForkFence()
 
 
 class Monitor:
@@ -63,7 +65,8 @@ class Monitor:
                 with self.lock:
                     self.catch_up()
                     if self.view and self.timeline.points and self.timeline.end is None:
-                        self._consider(self.view)
+                        with _fence:
+                            self._consider(self.view)
                 if not self._run.recording and not self._stopping.is_set():
                     self._on_loss()
                     return

@@ -14,6 +14,7 @@ from ..trace.frames import is_user_file
 from ..trace.spool import VARIABLE, Spool
 from . import family, libraries
 from .faults import FaultDump
+from .forking import ForkFence
 from .ledger import Ledger
 from .patches import Patches
 from .sampler import Sampler
@@ -39,6 +40,7 @@ _HOOKS: tuple[tuple[str, str, Callable[[Probe, type], None]], ...] = (
     ("deepspeed.runtime.engine", "DeepSpeedEngine", libraries.watch_deepspeed),
 )
 _running: list[Probe] = []
+_fence = ForkFence()
 
 
 class Probe:
@@ -149,7 +151,7 @@ class Probe:
         try:
             while not stopping.acquire(timeout=interval_s):
                 busy = False
-                with suppress(Exception):
+                with _fence, suppress(Exception):
                     busy = self._look()
                 longest_s = BLOCKED_INTERVAL_S if self.sampler.blocked else IDLE_INTERVAL_S
                 interval_s = BUSY_INTERVAL_S if busy else min(interval_s * 1.2, longest_s)
