@@ -7,6 +7,10 @@ from __future__ import annotations
 
 from .errors import NbguardError, NbguardWarning, Rescued
 
+# `nbguard.guard` is the function. Python binds that name to the subpackage on its first import, so get that over with.
+__import__(f"{__name__}.guard")
+globals().pop("guard", None)
+
 TYPE_CHECKING = False  # importing typing for this would slow the start of every probed interpreter
 if TYPE_CHECKING:
     from os import PathLike

@@ -11,10 +11,10 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from .errors import Faults
+from .errors import Faults, say
+from .guard.life import Run
 from .options import Options
 from .probes.environment import Inheritance
-from .run import Run
 from .trace.jobs import job_of
 from .trace.tail import Relay, as_text, file_tail
 
@@ -74,15 +74,61 @@ def _is_slurm(pid: int) -> bool:
     return False
 
 
+class GuardedCommand(Run):
+    """`environment` is the one to start the command with."""
+
+    def __init__(self, command: list[str], options: Options) -> None:
+        super().__init__(options, Faults())
+        self.environment = dict(os.environ)
+        self._command, self._child = command, 0
+        self._code = 0
+        self._received: int | None = None
+
+    def follow(self, child: int) -> None:
+        self._child = child
+        self.begin()
+
+    def finish(self, code: int, received: int | None, stderr: str) -> None:
+        """`received` is the last signal that was sent to nbguard itself."""
+        self._code, self._received = code, received
+        if stderr and code and self.recording.following:
+            self.recording.spool.write("output", text=stderr)
+        self.close()
+
+    def _attach(self) -> None:
+        self.recording.launch()
+        Inheritance(self.environment, self.recording.spool.token)
+        self.recording.spool.write("cell", label="command")
+
+    def _on_begin(self) -> None:
+        job, node, nodes = job_of(self._command, os.environ)
+        header = {"mode": "command", "command": shlex.join(self._command), "job": job, "node": node, "nodes": nodes}
+        if problem := self.recording.follow(self._child, header):
+            self.faults.warn(problem)
+        self.recording.await_first_sample()
+
+    def _last_records(self) -> tuple[dict[str, object], None]:
+        code, received = self._code, self._received
+        interrupted = code and (received == signal.SIGINT or code == -signal.SIGINT)
+        how = "interrupted" if interrupted else "error" if code else "ok"
+        return {"how": how, "code": code, "signal": received}, None
+
+    def _report(self) -> None:
+        if self._code or not self.recording.quiet:
+            from .report.saved import open_report, save_reports
+
+            report = open_report(self.recording.folder)
+            if report.verdict.needs_attention or report.cause:
+                say(f"\n{report.to_text()}")
+                save_reports(self.recording.folder, report)
+
+
 def run_command(command: list[str], options: Options) -> int:
     """Run the command and return its exit code, negative for a signal."""
-    faults, environment, run = Faults(), dict(os.environ), None
-    with faults.contained("start recording"):
-        run = Run(options)
-        Inheritance(environment, run.spool.token)
-        run.spool.write("cell", label="command")
     wanted = {signal.SIGCHLD, *(number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN)}
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    run = GuardedCommand(command, options)
+    run.open()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
     try:
         stderr = _Stderr()
@@ -90,54 +136,23 @@ def run_command(command: list[str], options: Options) -> int:
             child = os.posix_spawnp(
                 command[0],
                 command,
-                environment,
+                run.environment,
                 file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in stderr.streams.items()],
                 setsigmask=mask,
                 setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # Python ignores these; the command must not
             )
         except (OSError, ValueError) as error:
-            if run:
-                run.discard()
             print(f"nbguard: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        run = run and _record(run, child, command, faults)
+        run.follow(child)
         code, received = _wait(child, wanted)
-        text = stderr.finish()
-        if run:
-            with faults.contained("finish the report"):
-                _finish(run, code, received, text, faults)
+        run.finish(code, received, stderr.finish())
         return code
     finally:
+        run.close()
         while pending := signal.sigpending() & wanted:  # they were meant for the command, which has ended
             signal.sigwait(pending)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _record(run: Run, child: int, command: list[str], faults: Faults) -> Run | None:
-    with faults.contained("start recording"):
-        job, node, nodes = job_of(command, os.environ)
-        run.start(child, {"mode": "command", "command": shlex.join(command), "job": job, "node": node, "nodes": nodes})
-        run.await_recorder()
-        return run
-    run.discard()
-    return None
-
-
-def _finish(run: Run, code: int, received: int | None, text: str, faults: Faults) -> None:
-    if text and code:
-        run.spool.write("output", text=text)
-    interrupted = code and (received == signal.SIGINT or code == -signal.SIGINT)
-    how = "interrupted" if interrupted else "error" if code else "ok"
-    if problem := run.stop(how=how, code=code, signal=received):
-        faults.warn(problem)
-    if code or not run.quiet:
-        from .report.saved import open_report, save_reports
-
-        report = open_report(run.folder)
-        if report.verdict.needs_attention or report.cause:
-            print(f"\n{report.to_text()}", file=sys.stderr)
-            save_reports(run.folder, report)
-    run.prune()
 
 
 def exit_like(code: int) -> int:

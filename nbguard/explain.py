@@ -10,17 +10,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from .diagnosis.log_verdict import judge_log
 from .diagnosis.messages import MAX_LINE_CHARS, MessageReader
 from .diagnosis.phrases import HINTS
 from .diagnosis.verdict import Verdict
 from .errors import NbguardError
+from .notebook_outputs import cell_outputs
 from .trace.privacy import printable
 
 CHUNK_BYTES = 1 << 20
-MAX_NOTEBOOK_CHARS = 256 << 20  # JSON has to be read whole
 MAX_SHAPES = 20_000
 _DIGITS = b"0123456789"
 _HINTS = [hint.encode() for hint in HINTS]
@@ -32,18 +31,17 @@ _NOTEBOOK = re.compile(r'\s*\{\s*"(cells|nbformat|nbformat_minor|metadata)"\s*:'
 def explain(path: str) -> Verdict:
     """Judge a log file, a saved notebook, or standard input for `-`."""
     name = "standard input" if path == "-" else printable(path)
-    reader = MessageReader()
+    reader, notebook = MessageReader(), _Notebook(name)
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             chunks = _decode(iter(partial(file.read, CHUNK_BYTES), b""))
             first = next((chunk for chunk in chunks if chunk.strip()), "")
             _check_is_log(first, name)
             chunks = chain([first], chunks)
-            cells = _cell_outputs(chunks, name) if _NOTEBOOK.match(first) and '"cell' in first else None
-            lines = _scan(chunks if cells is None else (text for _, text in cells), reader)
+            lines = _scan(notebook.outputs(chunks) if _NOTEBOOK.match(first) and '"cell' in first else chunks, reader)
     except OSError as error:
         raise NbguardError(f"cannot read {name}: {error.strerror}") from None
-    return judge_log(reader.clues(), reader.interrupted, lines, partial(_place, cells))
+    return judge_log(reader.clues(), reader.interrupted, lines, notebook.place)
 
 
 def _decode(chunks: Iterator[bytes]) -> Iterator[str]:
@@ -113,31 +111,32 @@ def _unwrap(line: str) -> list[str]:
     return [line]
 
 
-def _cell_outputs(chunks: Iterator[str], name: str) -> list[tuple[int, str]]:
-    """Each cell's position with what it printed. Its source is no evidence: it may well mention MemoryError."""
-    parts, chars = [], 0
-    for chunk in chunks:
-        parts.append(chunk)
-        if (chars := chars + len(chunk)) > MAX_NOTEBOOK_CHARS:
-            raise NbguardError(f"{name} is larger than {MAX_NOTEBOOK_CHARS >> 20} MiB, the limit for a notebook")
-    try:
-        cells = enumerate(json.loads("".join(parts))["cells"], start=1)
-        outputs = [(index, "".join(map(_output_text, cell.get("outputs", ())))) for index, cell in cells]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise NbguardError(f"{name} looks like a notebook, but is damaged ({printable(str(error))})") from None
-    if not any(text.strip() for _, text in outputs):
-        raise NbguardError(f"{name} was saved without outputs, so it does not show what happened")
-    return [(index, text.rstrip("\n") + "\n") for index, text in outputs if text]
+class _Notebook:
+    """Its outputs as one log, and the line at which each cell's part of that begins."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._first_lines: dict[int, int] = {}
 
-def _output_text(output: dict[str, Any]) -> str:
-    if output.get("output_type") == "error":
-        return "\n".join(["", *output.get("traceback", ()), f"{output.get('ename')}: {output.get('evalue')}", ""])
-    return "".join(output["text"]) if "text" in output else "".join(output.get("data", {}).get("text/plain", "")) + "\n"
+    def outputs(self, chunks: Iterator[str]) -> Iterator[str]:
+        line_number, batch, chars = 1, [], 0
+        try:
+            for cell, text in cell_outputs(chunks):
+                if text.strip():
+                    self._first_lines.setdefault(cell, line_number)
+                line_number += text.count("\n")
+                batch.append(text)
+                if (chars := chars + len(text)) > CHUNK_BYTES:
+                    yield "".join(batch)
+                    batch, chars = [], 0
+        except ValueError as error:
+            raise NbguardError(
+                f"{self._name} looks like a notebook, but is damaged ({printable(str(error))})"
+            ) from None
+        if not self._first_lines:
+            raise NbguardError(f"{self._name} was saved without outputs, so it does not show what happened")
+        yield "".join(batch)
 
-
-def _place(cells: list[tuple[int, str]] | None, line_number: int) -> str:
-    for index, text in cells or ():
-        if (line_number := line_number - text.count("\n")) <= 0:
-            return f"Cell {index} from the top"
-    return f"Line {line_number:,}"
+    def place(self, line_number: int) -> str:
+        cells = [cell for cell, first in self._first_lines.items() if first <= line_number]
+        return f"Cell {cells[-1]} from the top" if cells else f"Line {line_number:,}"

@@ -11,6 +11,7 @@ from . import failures
 from .failures import CRASHES, Ending, error_text
 from .hangs import TIMEOUT, Wait, find_hang
 from .messages import Clue
+from .survival import Survival
 from .timeline import Process, Timeline
 
 _NAMED_BY_TEXT = ("host-oom", "device-oom", "shm-full", "disk-full", "too-many-files", "init-before-fork")
@@ -28,18 +29,35 @@ class Cause:
     asked_bytes: int | None = None
     waits: list[Wait] = field(default_factory=list)
     killer: str | None = None  # "Slurm's time limit"
+    throttled: bool = False  # slowed at memory.high; nothing was killed
+    survived: list[Ending] = field(default_factory=list)  # earlier failures that the run went on from
 
 
 def outcome_and_cause(timeline: Timeline) -> tuple[str, Cause]:
+    every = failures.endings(timeline)
+    survival = Survival(timeline, every)
+    end = timeline.end
+    clean = end and end.how == "ok" and not end.code
+    endings = survival.after_clean_end() if clean else survival.deciding()
+    outcome, cause = _decide(timeline, endings)
+    if outcome != "rescued":
+        counted = set(endings or ())
+        cause.survived = [e for e in every if not (e.weak or e.process.is_root or e in counted)]
+    return outcome, cause
+
+
+def _decide(timeline: Timeline, deciding: list[Ending] | None) -> tuple[str, Cause]:
+    """`deciding` is None for a run that ended well, and in which nothing failed unnoticed."""
     end, in_kernel = timeline.end, timeline.header.mode != "command"
     died = "kernel-died" if in_kernel else "failed"
-    endings = failures.endings(timeline)
+    endings = deciding or []
     strong = [ending for ending in endings if not ending.weak]
     own = next((ending for ending in endings if ending.process.is_root and ending.signal), None)
     fatal = own is not None and (own.oom or own.signal in CRASHES)
 
     if end is None and timeline.abandoned:
-        return died, _explain(timeline, strong[0]) if strong else _abandoned(timeline)
+        recent = [ending for ending in strong if ending.t >= timeline.now_s - 10 and (ending.signal or not in_kernel)]
+        return died, _explain(timeline, recent[0]) if recent else _abandoned(timeline)
     if end is None:
         deaths = [ending for ending in strong if ending.signal]
         return "running", _explain(timeline, deaths[0]) if deaths else Cause()
@@ -51,31 +69,26 @@ def outcome_and_cause(timeline: Timeline) -> tuple[str, Cause]:
     if timeline.rescues and (end.how != "ok" or timeline.rescues[-1].how != "refused"):
         return "rescued", _rescued(timeline)
 
-    others = [ending for ending in strong if not ending.process.is_root]
     if end.how in ("interrupted", "restarted") or end.signal == 2:
         # A pool waits for ever for a worker that was killed, until its user gives up.
-        earlier = [ending for ending in others if ending.oom or ending.t < end.t - 2]
-        cause = _explain(timeline, earlier[0]) if earlier else _hang(timeline)
+        others = [ending for ending in strong if not ending.process.is_root]
+        earlier = [ending for ending in others if ending.oom or ending.t < timeline.given_up_s - 2]
+        cause = _explain(timeline, earlier[0]) if earlier else _throttled(timeline) or _hang(timeline)
         return "interrupted", cause or Cause(confidence="confirmed")
-    if end.how == "ok" and not end.code:
-        cause = _after_clean_end(timeline, others, endings)
-        return ("failed", cause) if cause else ("completed", Cause(confidence="confirmed"))
+    if deciding is None:
+        return "completed", Cause(confidence="confirmed")
     if end.signal and not any(ending.oom or ending.t < end.t - failures.AFTERMATH_S for ending in strong):
         return "failed", _hang(timeline) or _killed(timeline, own, failures.signal_name(end.signal))
     return "failed", _failure(timeline, endings)
 
 
-def _after_clean_end(timeline: Timeline, strong: list[Ending], endings: list[Ending]) -> Cause | None:
-    """IPython raises nothing for a failed `!` line, nor does Process.join for a dead worker."""
-    for ending in strong:
-        if ending.oom or ending.process.role != "other":
-            return _explain(timeline, ending)
-    for output in timeline.outputs:
-        if output.code and output.code not in (130, 141, -2, -13):  # an interrupt, or `| head`
-            during = [ending for ending in endings if output.began <= ending.process.born_s <= output.t]
-            told = any(clue.cause not in (None, "unknown") for clue in failures.clues_in(output.text))
-            if during or told or output.code < 0 or output.code - 128 in failures.SIGNALS:
-                return _failure(timeline, during)
+def _throttled(timeline: Timeline) -> Cause | None:
+    """Its user gave up on a run that was above memory.high."""
+    last = [point.used_bytes for point in timeline.points if point.t <= timeline.given_up_s][-1:]
+    if timeline.limit and timeline.limit.throttles and last and last[0] >= 0.98 * timeline.limit.bytes:
+        return Cause(
+            "host-oom", "likely", evidence=["Memory was at the limit when the run was stopped."], throttled=True
+        )
     return None
 
 
@@ -132,7 +145,7 @@ def _explain(timeline: Timeline, ending: Ending | None) -> Cause:
         return Cause("host-oom", "confirmed", ending, [evidence])
 
     root_errors = timeline.root.errors[-1:] if timeline.root else []
-    stderr = "\n".join(output.text for output in timeline.outputs[-2:])
+    stderr = "\n".join(output.text for output in failures.telling_outputs(timeline)[-2:])
     error = ending.error if ending else None
     reaction = ending is None or error is None or ending.weak
     shown = error_text(error) if error else "\n".join(map(error_text, root_errors)) or stderr
@@ -146,6 +159,9 @@ def _explain(timeline: Timeline, ending: Ending | None) -> Cause:
 
     if signal == "SIGBUS":
         clues = [clue for clue in clues if clue.cause != "shm-full"]  # torch guesses so for every bus error
+    if signal in CRASHES and ending and ending.process.is_root:
+        # torch_xla aborts with the same words when its runtime is used after a failed start. Nothing was forked.
+        clues = [clue for clue in clues if clue.cause != "init-before-fork"]
     if signal not in ("SIGKILL", "SIGTERM") and (named := _named(timeline, ending, clues, shown)):
         return named
     if full := _shm_full(timeline, ending, signal, t):
@@ -226,7 +242,7 @@ def _killed(timeline: Timeline, ending: Ending | None, signal: str) -> Cause:
         if not (limit and limit.counter) or limit.source == "slurm" or timeline.ooms:
             note = "No OOM kill could be matched to the death, so this rests on the memory in use at that moment."
             return Cause("host-oom", "likely", ending, ["It received SIGKILL with memory at the limit."], [note])
-        if limit.source == "host":
+        if limit.source == "host" or limit.throttles:
             note = "Linux counted no OOM kill. A daemon such as earlyoom or systemd-oomd kills without being counted."
             return Cause("host-oom", "likely", ending, ["It received SIGKILL with memory at the limit."], [note])
     ambiguous = ending is not None and not sender and failures.was_stopped_by_run(ending.process, signal)
@@ -296,11 +312,17 @@ def _rescued(timeline: Timeline) -> Cause:
     done = {"refused": "refused an allocation that would not fit", "trainer": "had the Trainer checkpoint and stop"}
     stopped = f"stopped {len(rescue.stopped)} of the run's processes" if rescue.stopped else "interrupted the code"
     evidence = f"nbguard {done.get(rescue.how, stopped)}, {format_duration(rescue.t - timeline.start_s)} in."
+    late = ["Linux had killed a worker by then."] * any(oom.t <= rescue.t + 0.5 for oom in timeline.ooms)
     errors = timeline.root.errors if timeline.root else []
     asked = [clue.asked_bytes for clue in failures.clues_in(*map(error_text, errors)) if clue.asked_bytes]
     confidence = "likely" if rescue.how == "trainer" else "confirmed"
     return Cause(
-        "host-oom", confidence, None, [evidence], refused=rescue.how == "refused", asked_bytes=max(asked, default=None)
+        "host-oom",
+        confidence,
+        None,
+        [evidence, *late],
+        refused=rescue.how == "refused",
+        asked_bytes=max(asked, default=None),
     )
 
 

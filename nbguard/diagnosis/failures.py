@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..trace import records as r
@@ -25,7 +26,7 @@ _RELAYS = re.compile(
 _RELAYED = re.compile(r"DataLoader worker \(pid|subprocesses has abruptly died|Connection (closed|reset) by peer")
 
 
-@dataclass
+@dataclass(eq=False)
 class Ending:
     """One process's failure. A `weak` one may be a mere reaction to another."""
 
@@ -52,7 +53,22 @@ def clues_in(*texts: str) -> list[Clue]:
 def failure_clues(timeline: Timeline) -> list[Clue]:
     """What the launcher's exception and the saved stderr say."""
     errors = timeline.root.errors[-1:] if timeline.root else []
-    return clues_in(*map(error_text, errors), *(output.text for output in timeline.outputs[-3:]))
+    return clues_in(*map(error_text, errors), *(output.text for output in telling_outputs(timeline)[-3:]))
+
+
+def telling_outputs(timeline: Timeline) -> list[r.Output]:
+    """Stderr, and the `!` lines that ran Python or ended by a signal. Any other may only have printed an old log."""
+    births = [process.born_s for process in timeline.processes if process.role != "other" and not process.is_kernel]
+    return [
+        output
+        for output in timeline.outputs[-20:]
+        if not 0 < (output.code or 0) <= 128 or any(output.began <= born_s <= output.t for born_s in births)
+    ]
+
+
+def caused_by_another(error: r.Error) -> bool:
+    """Whether it was raised while handling an exception that reports another process's failure."""
+    return any(map(_RELAYS.search, re.findall(r"^Caused by ([\w.]+)", error.message, re.MULTILINE)))
 
 
 def follows_another(error: r.Error) -> bool:
@@ -144,7 +160,8 @@ def _ending(process: Process, signal: str | None, root_error: r.Error | None) ->
     # An exception that a pool sent back counts only if the cell then raised it.
     raised = [e for e in errors if e.fatal or (root_error and e.message[:80] in root_error.message and e.type)]
     raised = [e for e in raised if e.fatal or (root_error and e.type.rpartition(".")[2] in error_text(root_error))]
-    error = raised[0] if raised else None
+    # A program may show an exception through sys.excepthook, and go on.
+    error = next((e for e in raised if not (e.fatal and process.code == 0)), None)
     if error and not (weak := follows_another(error) or error.type.endswith("BrokenPipeError")):
         return Ending(process, error.t, signal if signal in CRASHES else None, error)
     if signal and ended_s is not None and signal not in ("SIGINT", "SIGPIPE"):
@@ -175,9 +192,10 @@ def endings(timeline: Timeline) -> list[Ending]:
     return sorted(found, key=lambda ending: (ending.weak, ending.t, not ending.oom))
 
 
-def failed_processes(timeline: Timeline) -> list[Process]:
+def failed_processes(timeline: Timeline, survived: Sequence[Ending] = ()) -> list[Process]:
     """The processes that failed by themselves, the first one first."""
-    strong = [ending for ending in endings(timeline) if not ending.weak]
+    forgiven = {ending.process for ending in survived}
+    strong = [ending for ending in endings(timeline) if not ending.weak and ending.process not in forgiven]
     return [
         ending.process
         for ending in strong

@@ -53,7 +53,7 @@ def _collective(timeline: Timeline, process: Process, stall: Stack) -> str | Non
 
 def _stopped_s(timeline: Timeline, ranks: list[Process]) -> float:
     """When the waiting was broken off: by a timeout, by a signal, or at the run's end."""
-    end_s = timeline.end.t if timeline.end else timeline.now_s
+    end_s = timeline.given_up_s
     broken = [error.t for process in timeline.processes for error in process.errors if error.fatal]
     broken += [p.ended_s for p in ranks if p.ended_s is not None and p.code != 0 and _last_stall(p, p.ended_s)]
     return min([end_s, *(t for t in broken if t >= end_s - 45)])

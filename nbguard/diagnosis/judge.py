@@ -9,6 +9,7 @@ from ..units import format_size
 from . import blame, failures, wording
 from .advice import advise
 from .causes import Cause, outcome_and_cause
+from .caveats import caveats
 from .climb import Climb, top_before
 from .forecast import forecast
 from .offloading import offload_parts
@@ -39,8 +40,7 @@ def judge(timeline: Timeline) -> Verdict:
         _describe_memory(climb, verdict, findings)
     verdict.headline = wording.headline(timeline, verdict, cause)
     verdict.summary = wording.summary(timeline, verdict, cause, top)
-    if timeline.damaged_lines:
-        verdict.notes.append(f"Damaged lines of the trace were skipped: {timeline.damaged_lines:,}.")
+    verdict.notes += caveats(timeline, verdict, cause)
     if cause.name or findings or verdict.near_limit:
         advise(timeline, verdict, findings)
     return verdict

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from . import aging
 MAX_POINTS = 1600  # beyond this, old points are thinned, so that a frame costs the same in the twelfth hour
 RECENT_POINTS = 600
 MAX_PROCESSES = 300
+LOST_AFTER_S = 1
 _LAUNCHER = re.compile(
     r"torch\.distributed\.(run|launch)|deepspeed\.launcher|accelerate\.commands"
     r"|(^|/)(torchrun|deepspeed|accelerate|srun|mpirun|mpiexec)( |$)"
@@ -63,6 +65,7 @@ class Process:
     growth: list[r.Growth] = field(default_factory=list)
     stacks: list[r.Stack] = field(default_factory=list)
     errors: list[r.Error] = field(default_factory=list)
+    received: r.Received | None = None
     signalled: list[r.Signal] = field(default_factory=list)  # by the run's own Python code
 
     @property
@@ -130,6 +133,11 @@ class Timeline:
         self.earlier_cells: list[r.CellUse] = []
         self.statements: list[r.Statement] = []
         self.outputs: list[r.Output] = []
+        self.commands: list[r.Command] = []
+        self.interrupts: list[r.Interrupt] = []
+        self.callbacks: list[r.Callback] = []
+        self.skipped: Counter[str] = Counter()
+        self._gaps: list[r.Gap] = []
         self.ooms: list[r.Oom] = []
         self.rescues: list[r.Rescue] = []
         self.system: r.System | None = None
@@ -155,6 +163,24 @@ class Timeline:
     def peak_bytes(self) -> int | None:
         return self.peak.used_bytes if self.peak else None
 
+    @property
+    def given_up_s(self) -> float:
+        """When the run ended, or when the interrupt came that ended it. On a busy machine those are seconds apart."""
+        end_s = self.end.t if self.end else self.now_s
+        ended = self.end is not None and self.end.how in ("interrupted", "restarted")
+        return min([end_s, *(interrupt.t for interrupt in self.interrupts if ended and interrupt.t > end_s - 30)])
+
+    @property
+    def gaps(self) -> list[r.Gap]:
+        """Where samples are missing: the recorder was held up, or ended before the run did."""
+        lost = self.end and self.end.final and self.points and self.end.t - self.points[-1].t > LOST_AFTER_S
+        return [*self._gaps, r.Gap(self.end.t, self.points[-1].t)] if self.end and lost else self._gaps
+
+    @property
+    def shell_lines(self) -> list[r.Command]:
+        """A trace without `command` records has those that failed among its outputs."""
+        return self.commands or [r.Command(out.t, "", out.code, out.began) for out in self.outputs if out.code]
+
     def add(self, record: r.Record) -> None:
         self.now_s = max(self.now_s, record.t)
         match record:
@@ -166,12 +192,24 @@ class Timeline:
                 self.limit = record
             case r.Source():
                 self.sources[record.file] = record
+                if self.cell and not self.cell.text and record.label == self.cell.label:
+                    self.cell.text = record.text  # under `%guard on` it is held back until it is of interest
             case r.Cell():
                 self._begin_cell(record)
             case r.Statement():
                 self.statements.append(record)
             case r.Output():
                 self.outputs.append(record)
+            case r.Command():
+                self.commands.append(record)
+            case r.Interrupt():
+                self.interrupts.append(record)
+            case r.Callback():
+                self.callbacks.append(record)
+            case r.Skipped():
+                self.skipped[record.kind] += record.count
+            case r.Gap():
+                self._gaps.append(record)
             case r.Oom():
                 self.ooms.append(record)
             case r.Rescue():
@@ -264,6 +302,8 @@ class Timeline:
                 process.code = record.code
                 if process.ended_s is None:
                     process.ended_s = record.t
+            case r.Received():
+                process.received = process.received or record
             case r.Identity():
                 self._identify(process, record)
             case r.Settings():
@@ -288,7 +328,7 @@ class Timeline:
 
     def _identify(self, process: Process, record: r.Identity) -> None:
         process.probed = True
-        for name in ("role", "rank", "local_ranks", "start_method"):
+        for name in ("role", "rank", "local_ranks", "start_method", "managed"):
             if getattr(record, name) is not None:
                 setattr(process.identity, name, getattr(record, name))
         if process.parent and process.role == "worker" and (record.role or record.rank is not None):
@@ -304,6 +344,7 @@ class Timeline:
         self.neighbours = self.system.neighbours if self.system else []
         self.first = self.peak = self.points[-1] if self.points else None
         self.statements, self.outputs, self.ooms, self.rescues = [], [], [], []
+        self.commands, self.interrupts, self.callbacks, self._gaps, self.skipped = [], [], [], [], Counter()
         self.processes = [process for process in self.processes if process.ended_s is None]
         self.by_pid = {process.pid: process for process in self.processes}
         for process in self.processes:

@@ -32,11 +32,15 @@ def headline(timeline: Timeline, verdict: Verdict, cause: Cause) -> str:
         who = "The cell" if timeline.header.mode != "block" else "The block"
     who = who[:1].upper() + who[1:]
     signal = f" ({ending.signal})" if ending and ending.signal else ""
+    if verdict.outcome == "rescued" and timeline.ooms:
+        return "Rescued: the run was stopped as host RAM ran out"
     if verdict.outcome == "rescued":
         return "Rescued: the run was stopped before host RAM ran out"
     match cause.name:
         case None:
             return _untroubled(timeline, verdict)
+        case "host-oom" if cause.throttled:
+            return "The run was slowed to a crawl: it reached its limit of host RAM"
         case "host-oom" if cause.refused:
             asked = f"{format_size(cause.asked_bytes)} of" if cause.asked_bytes else "more"
             return f"{who} was refused {asked} host RAM"
@@ -61,7 +65,7 @@ def _untroubled(timeline: Timeline, verdict: Verdict) -> str:
     if verdict.near_limit and timeline.limit_bytes and timeline.peak_bytes:
         where = "over" if timeline.peak_bytes > timeline.limit_bytes else "close to"
         return f"{state}, but {where} the limit of host RAM"
-    return f"{state} with memory to spare" if timeline.limit_bytes and timeline.peak else state
+    return f"{state} with memory to spare" if timeline.limit_bytes and timeline.peak and not timeline.gaps else state
 
 
 def summary(timeline: Timeline, verdict: Verdict, cause: Cause, top: Point | None) -> str:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from types import TracebackType
 
 from ..errors import Faults, NbguardError
+from ..guard.inside import Code, GuardedCode, OnDanger, current
 from ..options import VIEWS, Options
 from ..report.model import Report
 from ..units import parse_size
-from . import guarding as runs
 from . import host
-from .guarding import Guarding, OnDanger
+from .front import ScriptFront, ShellFront
 
 
 class Guard:
@@ -21,31 +20,33 @@ class Guard:
     def __init__(self, options: Options, on_danger: OnDanger | None) -> None:
         self.report: Report | None = None
         self._options, self._on_danger = options, on_danger
-        self._guarding: Guarding | None = None
+        self._run: GuardedCode | None = None
 
     def __enter__(self) -> Guard:
-        cells = getattr(host.current_shell(), "_nbguard_cells", None)
-        file, faults = sys._getframe(1).f_code.co_filename, Faults()
-        if cells:
-            self._guarding = cells.begin(self._options, "block", file, self._on_danger)
-        elif runs.current() is None:
-            with faults.contained("start recording"):
-                self._guarding = Guarding(self._options, "block", faults, self._on_danger, None)
-                self._guarding.begin_cell("block", "")
-        if self._guarding is None and runs.current() and (self._on_danger or self._options != Options()):
-            faults.warn("this code is already guarded, so the inner guard's options are ignored")
+        shell, outer = host.current_shell(), current()
+        scope = sys._getframe(1).f_code, sys._getframe(1).f_globals
+        if outer and outer.mode != "session":
+            if self._on_danger or self._options != Options():
+                Faults().warn("this code is already guarded, so the inner guard's options are ignored")
+        elif cells := getattr(shell, "_nbguard_cells", None):
+            self._run = cells.begin(self._options, "block", scope, self._on_danger)
+        else:
+            front = ShellFront(shell, self._options.view, quiet=False) if shell else ScriptFront()
+            self._run = GuardedCode(self._options, "block", front, Faults(), self._on_danger)
+            self._run.enter(Code("block", scope=scope))
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        guarding, self._guarding = self._guarding, None
-        if guarding is None or guarding.pid != os.getpid():
+        run, self._run = self._run, None
+        if run is None or run is not current():
             return
-        rescued, how = None, "error" if error else "ok"
-        with guarding.faults.contained("finish the report"):
-            rescued = guarding.rescue.replacement(error) if guarding.rescue and error else None
-            how = guarding.end_cell(rescued or error)
-        self.report = guarding.close(how, error)
-        if rescued and rescued is not error:
+        rescued = None
+        try:
+            rescued = None if error is None else run.rescued(error)
+        finally:
+            run.leave(error if rescued is None else rescued)
+        self.report = run.report
+        if rescued is not None and rescued is not error:
             raise rescued from None
 
 

@@ -12,6 +12,7 @@ from IPython.display import display
 
 from ..errors import Faults, NbguardError
 from ..options import VIEWS, Options, Parser, add_run_options, join_sizes
+from ..probes.reach import Scope
 from ..report.compare import compare
 from ..report.holders import top
 from ..report.saved import list_runs, open_report
@@ -54,11 +55,11 @@ def _help() -> str:
     )
 
 
-def _act(cells: Cells, action: str, words: list[str], file: str) -> Any:
+def _act(cells: Cells, action: str, words: list[str], scope: Scope) -> Any:
     """Do what the line asks, and return the page to show, if any."""
     match action, words:
         case "cell", _:
-            cells.begin(_options(words), "cell", file)
+            cells.begin(_options(words), "cell", scope)
         case "on", _:
             cells.turn_on(_options(words))
         case "off", []:
@@ -89,7 +90,7 @@ def load(shell: Any) -> None:
             return
         try:
             action, *words = shlex.split(line, comments=True) or [""]
-            page = _act(cells, action, words, sys._getframe(2).f_code.co_filename)
+            page = _act(cells, action, words, (sys._getframe(2).f_code, shell.user_global_ns))
         except (NbguardError, ValueError) as error:
             raise UsageError(str(error)) from None
         if page is not None:

@@ -1,50 +1,19 @@
-"""Where frames go: a notebook's output area, or a terminal."""
+"""Frames in a notebook's output area."""
 
 from __future__ import annotations
 
-import sys
-import time
+from collections.abc import Callable
 from typing import Any
 
 from ..diagnosis.timeline import Timeline
 from ..diagnosis.verdict import Forecast
+from ..guard.front import View
 from ..report import live
 from ..report.model import Report
 from . import host
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 IF_IT_DIES = "If the kernel dies, run %load_ext nbguard to see why."
-
-
-class View:
-    """The text view. On a terminal it adds a line now and then, since it cannot redraw among the user's output."""
-
-    def __init__(self) -> None:
-        self._stream = sys.stderr
-        self._shown_s = time.monotonic()
-        self._shown_share = 0.0
-        self._warned = False
-
-    def open(self, timeline: Timeline) -> None:
-        """Show the first frame, before the guarded code runs."""
-
-    def calm(self, timeline: Timeline, forecast: Forecast | None) -> None:
-        share = timeline.points[-1].used_bytes / (timeline.limit_bytes or 1)
-        waited_s = time.monotonic() - self._shown_s
-        if waited_s > 60 or (waited_s > 1 and abs(share - self._shown_share) > 0.1):
-            self._shown_s, self._shown_share = time.monotonic(), share
-            print(live.line(timeline, forecast), file=self._stream, flush=True)
-
-    def danger(self, report: Report) -> None:
-        if not self._warned:
-            self._warned = True
-            print(live.brief(report.verdict), file=self._stream, flush=True)
-        self.calm(report.timelines[0], report.verdict.forecast)
-
-    def close(self, report: Report | None) -> None:
-        if report:
-            text = report.to_text() if report.verdict.needs_attention else live.brief(report.verdict)
-            print(text, file=self._stream, flush=True)
 
 
 class _Output:
@@ -68,9 +37,12 @@ class _Output:
 class NotebookView(View):
     """A lasting output that survives a kill, a reload and papermill, with a live widget beside it if asked for."""
 
-    def __init__(self, shell: Any, name: str, widget: bool, verdict_url: str | None) -> None:
+    def __init__(
+        self, shell: Any, name: str, widget: bool, verdict_url: str | None, cleared: Callable[[], bool]
+    ) -> None:
         super().__init__()
-        self.lasting = _Output(shell, f"nbguard-{name}")
+        self._cleared = cleared
+        self._lasting = _Output(shell, f"nbguard-{name}")
         self._panel = _Output(shell, f"nbguard-{name}-panel")
         self._wants_widget = widget
         self._widget: Any = None
@@ -92,7 +64,7 @@ class NotebookView(View):
         self._show(live.strip(timeline, forecast, IF_IT_DIES) + self._poller, live.line(timeline, forecast))
 
     def _show(self, html: str, text: str) -> None:
-        self.lasting.show({"text/html": html, "text/plain": text})
+        self._lasting.show({"text/html": html, "text/plain": text})
 
     def calm(self, timeline: Timeline, forecast: Forecast | None) -> None:
         if self._widget is None:
@@ -116,6 +88,8 @@ class NotebookView(View):
     def close(self, report: Report | None) -> None:
         self._drop_widget()
         if report:
+            if report.verdict.needs_attention and self._cleared():
+                self._lasting.shown = False  # the cell's own clear_output() removed it
             self._show(live.lasting(report, ""), report.to_text())
-        elif self.lasting.shown:
-            self.lasting.show({"text/plain": ""})
+        elif self._lasting.shown:
+            self._lasting.show({"text/plain": ""})

@@ -5,16 +5,33 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
+from types import FrameType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
+from ..errors import contained
+from ..trace.frames import is_user_file
+from .crash_dump import crash_dump
+from .environment import STARTUP_FOLDER
 from .exceptions import record_error
+from .inspection import attributes, class_attribute
 from .patches import hide_frame
+from .reach import defined_in, scopes_of
 
 if TYPE_CHECKING:
     from .probe import Probe
 
 _RANK_NAMES = ("rank", "local_rank", "global_rank", "index", "ordinal")
+# Their workers' failures reach the user's code as exceptions.
+_MANAGERS = ("multiprocessing.pool", "concurrent.futures", "torch.", "joblib.", "loky.")
+
+
+def _note_received(probe: Probe, pid: int) -> None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    line = frame and {"file": frame.f_code.co_filename, "line": frame.f_lineno or 0, "user": True}
+    probe.spool.write("received", pid=pid, by=os.getpid(), frame=line)
 
 
 class _ReturnCode:
@@ -23,19 +40,39 @@ class _ReturnCode:
     It has no __get__, so reading the attribute is unchanged, and so is every object once it is removed.
     """
 
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, probe: Probe, received: bool) -> None:
+        self._probe, self._received = probe, received
 
     def __set__(self, child: Any, code: int | None) -> None:
-        vars(child)["returncode"] = code
-        if code and isinstance(getattr(child, "pid", None), int):
-            self._probe.saw_failure |= code < 0
-            self._probe.spool.write("exit", pid=child.pid, code=code)
+        fields = attributes(child)
+        fields["returncode"] = code
+        if type(code) is int and code and type(pid := fields.get("pid")) is int:
+            with contained("note an exit code"):
+                self._probe.spool.write("exit", pid=pid, code=code)
+                if self._received:
+                    _note_received(self._probe, pid)
+                if code < 0 or not self._received:
+                    self._probe.note_failure()
+
+    def __delete__(self, child: Any) -> None:
+        del attributes(child)["returncode"]
+
+
+class _Rejoin:
+    """Travels to a fork server's worker, and starts its probe when it is unpickled."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    def __reduce__(self) -> tuple[object, ...]:
+        path = os.path.join(STARTUP_FOLDER, "sitecustomize.py")
+        code = "with open(__file__, 'rb') as file: source = file.read()\nexec(compile(source, __file__, 'exec'))"
+        return exec, (code, {"__file__": path, "token": self._token})
 
 
 def watch_signals(probe: Probe) -> None:
-    def sent(target: int, number: int) -> None:
-        if number and target:
+    def sent(target: object = None, number: object = None, *_: object, **__: object) -> None:
+        if isinstance(target, int) and isinstance(number, int) and number and target:
             probe.write("signal", target=abs(target), signal=int(number))
 
     probe.patches.observe(os, "kill", sent)
@@ -43,11 +80,32 @@ def watch_signals(probe: Probe) -> None:
 
 
 def watch_exit_codes(probe: Probe, popen: type) -> None:
-    probe.patches.replace(popen, "returncode", _ReturnCode(probe))
+    probe.patches.replace(popen, "returncode", _ReturnCode(probe, received=False))
+
+
+def watch_subprocesses(probe: Probe, popen: type) -> None:
+    """Unlike `Process.join`, every way of waiting for a subprocess hands over its status."""
+    probe.patches.replace(popen, "returncode", _ReturnCode(probe, received=True))
+
+
+def watch_fork_server(probe: Probe, _: type) -> None:
+    """A server that is older than the run forks workers without a probe. Each first unpickles this dictionary."""
+    spawn = sys.modules["multiprocessing.spawn"]
+    original = spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, object]:
+        data = original(name)
+        if probe.patches.active and sys._getframe(1).f_globals.get("__name__") == "multiprocessing.popen_forkserver":
+            data["nbguard"] = _Rejoin(probe.spool.token)
+        return data  # type: ignore[no-any-return]
+
+    probe.patches.replace(spawn, "get_preparation_data", get_preparation_data)
 
 
 def watch_uncaught(probe: Probe) -> None:
     probe.patches.observe(sys, "excepthook", lambda kind, error, traceback: record_error(probe.spool, error))
+    if getattr(sys.excepthook, "__wrapped__", None) is sys.__excepthook__:  # programs compare the two
+        probe.patches.replace(sys, "__excepthook__", sys.excepthook)
 
 
 def watch_returned(probe: Probe, carrier: type) -> None:
@@ -62,30 +120,52 @@ def watch_feeder(probe: Probe, queue: type) -> None:
 
 def watch_workers(probe: Probe, base_process: type) -> None:
     probe.patches.observe(base_process, "_bootstrap", lambda process, *_, **__: _worker_starts(probe, process))
+    original, noted = vars(base_process)["exitcode"], set()
+
+    def exitcode(process: Any) -> int | None:
+        try:
+            code = original.fget(process)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        if code and probe.patches.active:
+            with contained("note an exit code"):
+                pid = attributes(attributes(process)["_popen"])["pid"]
+                if pid not in noted and sys._getframe(1).f_code.co_name != "__repr__":
+                    noted.add(pid)
+                    _note_received(probe, pid)
+        return code  # type: ignore[no-any-return]
+
+    probe.patches.replace(base_process, "exitcode", property(exitcode, doc=original.__doc__))
 
 
-def _rank_argument(target: Any, args: tuple[object, ...]) -> int | None:
-    if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
+def _rank_argument(target: FunctionType, args: tuple[object, ...]) -> int | None:
+    code = target.__code__
+    if target.__module__ == "torch.multiprocessing.spawn":
         rank = args[1]
     else:
-        code = getattr(target, "__code__", None)
-        rank = args[0] if args and code and code.co_argcount and code.co_varnames[0] in _RANK_NAMES else None
+        rank = args[0] if args and code.co_argcount and code.co_varnames[0] in _RANK_NAMES else None
     return rank if type(rank) is int else None
 
 
 def _worker_starts(probe: Probe, process: Any) -> None:
-    target, args = getattr(process, "_target", None), getattr(process, "_args", ())
-    module = getattr(target, "__module__", None) or ""
+    fields = attributes(process)
+    target, args = fields.get("_target"), fields.get("_args", ())
+    target = target.__func__ if type(target) is MethodType else target
+    function = target if type(target) is FunctionType else None
+    module = (function and function.__module__) or ""
     role = "loader" if module.startswith("torch.utils.data") else "other" if "managers" in module else "worker"
     method = "spawn" if "multiprocessing.spawn" in sys.modules and not probe.was_forked else "fork"
-    method = getattr(process, "_start_method", None) or method
-    probe.role = role
-    probe.write("identity", role=role, rank=_rank_argument(target, args), start_method=method)
-    process.run = _reporting(probe, process.run)
+    method = class_attribute(type(process), "_start_method") or method
+    rank = function and _rank_argument(function, args)
+    probe.become(role)
+    probe.write("identity", role=role, rank=rank, start_method=method, managed=module.startswith(_MANAGERS))
+    fields["run"] = _reporting(probe, process.run)
     if role == "loader":
-        _keep_fault_dump(probe)
+        _keep_crash_dump(probe)
     else:
-        probe.tracer.start(current_thread=True)
+        main = attributes(sys.modules.get("__main__"))
+        probe.expect([*(s for value in (target, *args[:4], process) for s in scopes_of(value)), *defined_in(main)])
 
 
 def _reporting(probe: Probe, run: Callable[[], None]) -> Callable[[], None]:
@@ -94,18 +174,18 @@ def _reporting(probe: Probe, run: Callable[[], None]) -> Callable[[], None]:
             run()
         except BaseException as error:
             hide_frame(error)
-            with suppress(Exception):
+            with contained("record an exception"):
                 record_error(probe.spool, error)
             raise
         finally:
-            with suppress(Exception):
-                probe.sampler.flush()
+            with contained("take a last look"):
+                probe.expect((), trace=False)
 
     return reporting
 
 
-def _keep_fault_dump(probe: Probe) -> None:
+def _keep_crash_dump(probe: Probe) -> None:
     """A DataLoader worker replaces the handlers of fatal signals. Go in front of its own, which still run."""
     handling = sys.modules["torch.utils.data._utils.signal_handling"]
-    probe.patches.observe(handling, "_set_worker_signal_handlers", probe.faults.disable)
-    probe.patches.observe(handling, "_set_worker_signal_handlers", probe.faults.enable, after=True)
+    in_front = partial(crash_dump.enable, probe.spool, in_front=True)
+    probe.patches.surround(handling, "_set_worker_signal_handlers", crash_dump.disable, in_front)

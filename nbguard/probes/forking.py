@@ -8,30 +8,21 @@ from __future__ import annotations
 
 import _thread
 import os
-from contextlib import suppress
+from functools import partial
+from typing import Any
 
 LONGEST_WAIT_S = 5
 
 
-class ForkFence:
-    """Hold it with `with`. Make one for each kind of thread, once: fork handlers cannot be removed."""
+def fork_fence() -> _thread.RLock:
+    """A lock to hold while at work. Make one for each kind of thread, once: fork handlers cannot be removed.
 
-    def __init__(self) -> None:
-        self._renew()
-        os.register_at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._renew)
-
-    def _renew(self) -> None:
-        self._lock = _thread.RLock()
-
-    def _close(self) -> None:
-        self._lock.acquire(timeout=LONGEST_WAIT_S)
-
-    def _open(self) -> None:
-        with suppress(RuntimeError):  # the wait timed out
-            self._lock.release()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._open()
+    The handlers are the lock's own methods. In a Python function, a signal handler's exception would be lost.
+    """
+    lock: Any = _thread.RLock()
+    os.register_at_fork(
+        before=partial(lock.acquire, timeout=LONGEST_WAIT_S),
+        after_in_parent=lock.release,
+        after_in_child=lock._at_fork_reinit,
+    )
+    return lock  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """Finds what holds the memory in a namespace: variables, `Out` entries and the stored traceback.
 
-It reads sizes without copying or computing anything, samples long containers, and counts shared storage once.
+It reads sizes without copying anything or running any of the user's code, samples long containers, and counts shared
+storage once.
 """
 
 from __future__ import annotations
@@ -9,17 +10,19 @@ import gc
 import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from io import BytesIO
 from itertools import islice
 from time import perf_counter
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
+from ..errors import from_signal_handler
 from ..units import MIB
-from .tracing import is_function
+from .inspection import attributes, class_name, imported, is_instance, module_name
 
 SAMPLE = 64
 MAX_DEPTH = 12
+CO_OPTIMIZED = 1  # the code is a function's, not a cell's or a module's
 _HISTORY = re.compile(r"_{1,3}|_\d+")
 _SHELL_NAMES = re.compile(r"In|Out|exit|quit|get_ipython|_[iod]h|_i+\d*|__\w+__")
 _OPAQUE = (ModuleType, type, FunctionType, BuiltinFunctionType, FrameType)
@@ -27,8 +30,22 @@ _OPAQUE_PACKAGES = ("IPython", "ipykernel", "zmq", "logging", "threading", "asyn
 
 
 def _is(value: object, module: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    return isinstance(kind, type) and issubclass(type(value), kind)  # isinstance would ask a proxy for __class__
+    return is_instance(value, imported(module, name))
+
+
+def _is_exactly(value: object, *kinds: object) -> bool:
+    return any(type(value) is kind for kind in kinds)
+
+
+def _is_plain_tensor(value: object) -> bool:
+    """Every method of any other calls `__torch_function__`, which may be the user's."""
+    exact = _is_exactly(value, imported("torch", "Tensor"), imported("torch.nn.parameter", "Parameter"))
+    return exact and not imported("torch.overrides", "has_torch_function")((value,))
+
+
+def _array_field(array: object, name: str) -> Any:
+    """As NumPy has it, whatever a subclass has put in its place."""
+    return vars(imported("numpy", "ndarray"))[name].__get__(array)
 
 
 class _Sizer:
@@ -47,20 +64,21 @@ class _Sizer:
         return False
 
     def size(self, value: Any, depth: int = 0) -> float:
-        kind = type(value)
-        if issubclass(kind, _OPAQUE) or str(kind.__module__).partition(".")[0] in _OPAQUE_PACKAGES:
+        if issubclass(type(value), _OPAQUE) or module_name(type(value)).partition(".")[0] in _OPAQUE_PACKAGES:
             return 0
         try:
             if _is(value, "torch", "Tensor"):
-                return self._tensor(value, depth)
+                return self._tensor(value, depth) if _is_plain_tensor(value) else 0
             if _is(value, "numpy", "ndarray"):
                 return self._array(value, depth)
-            if kind in (bytes, bytearray, str, int, float):
+            if _is_exactly(value, bytes, bytearray, str, int, float):
                 return sys.getsizeof(value) * self._first(id(value), value, sys.getsizeof(value))
             if not self._first(id(value), value, MIB if depth == 0 else 0) or depth > MAX_DEPTH:
                 return 0
             return self._container(value, depth)
-        except Exception:  # a lazy, remote or half-built object
+        except Exception as error:  # a lazy, remote or half-built object
+            if from_signal_handler(error):
+                raise
             return 0
 
     def _tensor(self, tensor: Any, depth: int) -> float:
@@ -71,17 +89,18 @@ class _Sizer:
         return float(own + (self.size(tensor.grad, depth + 1) if tensor.is_leaf and tensor.grad is not None else 0))
 
     def _array(self, array: Any, depth: int) -> float:
-        if array.base is not None:  # a view, or a memory map, which costs no RAM
-            return self.size(array.base, depth + 1)
-        if not self._first(("data", array.ctypes.data), array, array.nbytes):
+        base, size_bytes, count, dtype = (_array_field(array, name) for name in ("base", "nbytes", "size", "dtype"))
+        if base is not None:  # a view, or a memory map, which costs no RAM
+            return self.size(base, depth + 1)
+        if not self._first(id(array), array, size_bytes):
             return 0
-        items = array.flat[:: max(1, array.size // SAMPLE)] if array.dtype == object else ()
-        return float(array.nbytes + self._estimate(list(items), array.size, depth))
+        places = range(0, count, max(1, count // SAMPLE)) if dtype.kind == "O" else ()
+        return float(size_bytes + self._estimate([_array_field(array, "item")(i) for i in places], count, depth))
 
     def _container(self, value: Any, depth: int) -> float:
-        if _is(value, "pyarrow", "ChunkedArray") or _is(value, "pyarrow", "Table"):
+        if _is_exactly(value, imported("pyarrow", "ChunkedArray"), imported("pyarrow", "Table")):
             return float(min(value.nbytes, sys.modules["pyarrow"].total_allocated_bytes()))
-        if type(value).__module__ == "_io" and type(value).__name__ == "BytesIO":
+        if _is_exactly(value, BytesIO):
             return sys.getsizeof(value)
         for kind in (list, tuple, dict, set, frozenset):
             if issubclass(type(value), kind):
@@ -111,25 +130,28 @@ def _traceback_locals() -> list[object]:
     traceback: TracebackType | None = getattr(sys, "last_traceback", None)
     while traceback:
         code = traceback.tb_frame.f_code
-        if is_function(code) and code.co_name != "run_code":
+        if code.co_flags & CO_OPTIMIZED and code.co_name != "run_code":
             values += traceback.tb_frame.f_locals.values()
         traceback = traceback.tb_next
     return values
 
 
 def _rows(value: Any) -> int | None:
-    package = str(type(value).__module__).partition(".")[0]
-    with suppress(Exception):
-        if package in ("builtins", "numpy", "pandas", "datasets", "torch") and not isinstance(value, (bytes, str)):
-            return len(value)
-    return None
+    """Only where the length is stored. A DataLoader, a Subset and the like would ask the user's dataset."""
+    if _is_exactly(value, imported("torch.utils.data.dataset", "TensorDataset")):
+        value = next(iter(attributes(value).get("tensors", ())), None)
+    if _is(value, "numpy", "ndarray") or _is_plain_tensor(value):
+        return next(iter(_array_field(value, "shape") if _is(value, "numpy", "ndarray") else value.shape), None)
+    tables = ("pandas", "DataFrame"), ("pandas", "Series"), ("datasets.arrow_dataset", "Dataset")
+    counted = _is_exactly(value, list, tuple, dict, set, frozenset, bytearray, *(imported(*table) for table in tables))
+    return len(value) if counted else None
 
 
 def largest(namespace: Mapping[str, object], budget_s: float, count: int = 12) -> list[dict[str, Any]]:
     """The largest holders, each with the other names that keep the same memory alive."""
-    items = [(name, value) for name, value in list(namespace.items()) if isinstance(name, str)]
+    items = [(name, value) for name, value in list(namespace.items()) if type(name) is str]
     roots = [(n, "variable", v) for n, v in items if not (_SHELL_NAMES.fullmatch(n) or _HISTORY.fullmatch(n))]
-    if isinstance(outputs := namespace.get("_oh"), dict):
+    if type(outputs := namespace.get("_oh")) is dict:
         roots += [(f"Out[{number}]", "output", value) for number, value in list(outputs.items())]
     roots.append(("sys.last_traceback", "traceback", _traceback_locals()))
     sizer, end_s = _Sizer(), perf_counter() + budget_s
@@ -143,7 +165,7 @@ def largest(namespace: Mapping[str, object], budget_s: float, count: int = 12) -
         if size_bytes >= MIB:
             stored = kind == "traceback"
             described = {
-                "type": "traceback" if stored else type(value).__name__,
+                "type": "traceback" if stored else class_name(type(value)),
                 "rows": None if stored else _rows(value),
             }
             found[name] = {"name": name, "bytes": size_bytes, "kind": kind, "aliases": [], **described}

@@ -1,29 +1,32 @@
-"""Charges each change in this process's anonymous memory to the user's line that caused it."""
+"""Charges each change in this process's own memory to the user's line that caused it."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
 
+from ..trace import descriptors
+from ..trace.shared_memory import OwnSharedMemory
+
 Site = tuple[str, int, str]  # file, line, function
+STATM = "/proc/self/statm"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def read_numbers(path: str) -> list[int]:
     """The numbers in a small /proc file; none where it is missing."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return [int(word) for word in os.read(descriptor, 256).split() if word.isdigit()]
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return []
+    return [int(word) for word in descriptors.read(path, 256).split() if word.isdigit()]
+
+
+def sizes(statm: bytes | None = None) -> tuple[int, int, int]:
+    """This process's anonymous, file-backed and reserved bytes; zeros without /proc."""
+    pages = (descriptors.read(STATM, 128) if statm is None else statm).split()
+    resident, file_backed, reserved = (int(pages[index]) * _PAGE_BYTES if pages else 0 for index in (1, 2, 5))
+    return resident - file_backed, file_backed, reserved
 
 
 def anon_bytes() -> int:
-    pages = read_numbers("/proc/self/statm")
-    return (pages[1] - pages[2]) * _PAGE_BYTES if pages else 0
+    return sizes()[0]
 
 
 class Charge:
@@ -35,21 +38,27 @@ class Charge:
 
 class Ledger:
     def __init__(self) -> None:
-        self.level_bytes = anon_bytes()
+        self._shared = OwnSharedMemory(os.getpid())
+        now_bytes, file_backed_bytes, _ = sizes()
+        self.level_bytes = now_bytes + self._shared.update(file_backed_bytes)
         self.site: Site | None = None
         self.unreported: dict[Site | None, list[int]] = {}  # bytes and visits
         self._visit = 0
         self._recent: deque[Charge] = deque(maxlen=16)
 
-    def enter(self, site: Site | None) -> None:
-        """The tracer saw execution move to this line: what happened until now is the previous line's."""
-        if site != self.site:
-            self.settle(traced=True)
+    def enter(self, site: Site | None, statm: bytes) -> None:
+        """The tracer saw execution move to this line: what happened until then is the previous line's."""
+        if site != self.site and statm:
+            self._move_to(sizes(statm)[0] + self._shared.bytes, traced=True)
             self.site = site
             self._visit += 1
 
     def settle(self, traced: bool) -> None:
-        now_bytes = anon_bytes()
+        now_bytes, file_backed_bytes, _ = sizes()
+        if now_bytes:
+            self._move_to(now_bytes + self._shared.update(file_backed_bytes), traced)
+
+    def _move_to(self, now_bytes: int, traced: bool) -> None:
         change, self.level_bytes = now_bytes - self.level_bytes, now_bytes
         if change > 0:
             self._charge(change, traced)

@@ -1,12 +1,19 @@
-"""Reads ranks, steps and settings from training libraries that the user has imported."""
+"""Reads ranks, steps and settings from training libraries that the user has imported.
+
+It calls only their public functions, and nothing that the user may have overridden.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from ..trace.frames import is_user_file
 from ..trace.privacy import allowed_environment
+from .inspection import attributes, class_attribute, class_name, imported, module_name
 
 if TYPE_CHECKING:
     from .probe import Probe
@@ -20,9 +27,22 @@ _TRAINER_ARGUMENTS = (
 )
 
 
-def _attribute(module: str, name: str) -> Any:
-    """Never through getattr, which makes a lazy module import."""
-    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+class TrainerStop:
+    """A request for a Trainer to checkpoint and stop at its next step. It is met once."""
+
+    def __init__(self) -> None:
+        self._state = "unasked"
+
+    def ask(self) -> None:
+        self._state = "asked" if self._state == "unasked" else self._state
+
+    def take(self) -> bool:
+        asked = self._state == "asked"
+        self._state = "met" if asked else self._state
+        return asked
+
+    def reset(self) -> None:
+        self._state = "unasked"
 
 
 def _from_environment(names: tuple[str, ...]) -> int | None:
@@ -31,8 +51,9 @@ def _from_environment(names: tuple[str, ...]) -> int | None:
 
 def rank() -> tuple[int | None, int | None]:
     """This process's rank, and the number of ranks on its host."""
-    group = getattr(_attribute("torch.distributed.distributed_c10d", "_world"), "default_pg", None)
-    return group.rank() if group else _from_environment(_RANK_VARIABLES), _from_environment(_COUNT_VARIABLES)
+    group: Any = attributes(imported("torch.distributed.distributed_c10d", "_world")).get("_default_pg")
+    native = module_name(type(group)).startswith("torch.")
+    return group.rank() if native else _from_environment(_RANK_VARIABLES), _from_environment(_COUNT_VARIABLES)
 
 
 def versions_and_environment() -> dict[str, object]:
@@ -40,16 +61,20 @@ def versions_and_environment() -> dict[str, object]:
     values["version.python"] = sys.version.split()[0]
     for name in _VERSIONED:
         # transformers is a lazy module, which keeps its version aside until somebody asks for it.
-        if version := _attribute(name, "__version__") or (_attribute(name, "_objects") or {}).get("__version__"):
+        if version := imported(name, "__version__") or (imported(name, "_objects") or {}).get("__version__"):
             values[f"version.{name}"] = str(version)
     return values
 
 
 def xla_compiles() -> int | None:
-    native = _attribute("torch_xla", "_XLAC")
-    if native is None or not native._xla_runtime_is_initialized():
-        return None
-    return int(native._xla_counter_value("UncachedCompile") or 0)
+    """A counter needs no runtime. Asking about the runtime aborts torch_xla 2.8 if that has failed to start."""
+    counter_value = imported("torch_xla.debug.metrics", "counter_value")
+    return counter_value("UncachedCompile") if counter_value and imported("torch_xla", "_XLAC") else None
+
+
+def _plain(value: object) -> object:
+    """An enum's value, and a list of options as text."""
+    return str(value) if type(value) is list else attributes(value).get("_value_", value)
 
 
 def watch_trainer(probe: Probe, handler: type) -> None:
@@ -57,30 +82,54 @@ def watch_trainer(probe: Probe, handler: type) -> None:
 
     def on_event(self: object, event: str, args: Any, state: Any, control: Any, **_: object) -> None:
         if event == "on_train_begin":
-            values = {name: getattr(args, name, None) for name in _TRAINER_ARGUMENTS.split()}
-            probe.note({f"trainer.{name}": getattr(value, "value", value) for name, value in values.items()})
+            probe.note({f"trainer.{name}": _plain(attributes(args).get(name)) for name in _TRAINER_ARGUMENTS.split()})
         elif event == "on_step_end":
             probe.sampler.step = state.global_step, state.max_steps
             # Ranks that stopped at different steps would hang in the checkpoint's collectives.
-            if probe.stop_trainer and args.world_size == 1:
+            if probe.trainer_stop.take() and args.world_size == 1:
                 control.should_save = control.should_training_stop = True
-                probe.stop_trainer = False
-                probe.stopped_at_step = state.global_step
                 probe.spool.write("rescue", how="trainer")
 
     probe.patches.observe(handler, "call_event", on_event, after=True)
 
 
+def _modules(model: object) -> Iterator[dict[str, Any]]:
+    """The fields of a model and of each module in it, once each."""
+    waiting, seen = [model], set()
+    while waiting:
+        if id(module := waiting.pop()) not in seen:
+            seen.add(id(module))
+            yield attributes(module)
+            waiting += reversed(attributes(module).get("_modules", {}).values())
+
+
+def _own_parameters(fields: dict[str, Any]) -> list[Any]:
+    return [p for p in fields.get("_parameters", {}).values() if module_name(type(p)).startswith("torch.")]
+
+
+def _count(parameter: Any) -> int:
+    return int(attributes(parameter).get("ds_numel") or parameter.numel())  # ZeRO-3 shards them
+
+
+def _is_librarys(model: object, *methods: str) -> bool:
+    found = (class_attribute(type(model), method) for method in methods)
+    return all(type(method) is FunctionType and not is_user_file(method.__code__.co_filename) for method in found)
+
+
 def _note_model(probe: Probe, model: Any) -> None:
-    parameters = list(model.parameters())
-    counts = [getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters]  # ZeRO-3 shards them
+    parameters = list({id(p): p for fields in _modules(model) for p in _own_parameters(fields)}.values())
+    if not parameters:
+        return
+    counts = list(map(_count, parameters))
     size_bytes = sum(count * parameter.element_size() for count, parameter in zip(counts, parameters, strict=True))
-    tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False) and model.get_output_embeddings()
-    if tied and tied.weight is not model.get_input_embeddings().weight:  # not tied yet
+    ties = attributes(attributes(model).get("config")).get("tie_word_embeddings")
+    safe = _is_librarys(model, "get_output_embeddings", "get_input_embeddings")
+    tied = model.get_output_embeddings() if ties and safe else None
+    if tied is not None and tied.weight is not model.get_input_embeddings().weight:  # not tied yet
         counts.append(-tied.weight.numel())
         size_bytes -= tied.weight.numel() * tied.weight.element_size()
     dtype = str(parameters[0].dtype).removeprefix("torch.")
-    values = {"params": sum(counts), "bytes": size_bytes, "dtype": dtype, "class": type(model).__name__}
+    values = {"params": sum(counts), "bytes": size_bytes, "dtype": dtype, "class": class_name(type(model))}
     probe.note({f"model.{name}": value for name, value in values.items()})
 
 
@@ -91,10 +140,8 @@ def watch_models(probe: Probe, pretrained: type) -> None:
 
 def watch_loaders(probe: Probe, loader_class: type) -> None:
     def on_iteration(loader: Any) -> None:
-        values = {"workers": loader.num_workers, "batch_size": loader.batch_size, "prefetch": loader.prefetch_factor}
-        probe.note({f"loader.{name}": value for name, value in values.items()})
-        if type(loader.sampler).__name__ != "_InfiniteConstantSampler":
-            probe.note({"loader.rows": len(loader.dataset)})
+        names = {"workers": "num_workers", "batch_size": "batch_size", "prefetch": "prefetch_factor"}
+        probe.note({f"loader.{name}": attributes(loader).get(field) for name, field in names.items()})
 
     probe.patches.observe(loader_class, "_get_iterator", on_iteration)
 
@@ -103,21 +150,19 @@ def watch_deepspeed(probe: Probe, engine_class: type) -> None:
     def on_model(engine: Any, model: Any) -> None:
         zero = engine._config.zero_config
         optimizer, parameters = zero.offload_optimizer, zero.offload_param
-        layers = (sum(getattr(p, "ds_numel", p.numel()) for p in m.parameters(recurse=False)) for m in model.modules())
+        layers = list(map(_own_parameters, _modules(model)))
         values = {
             "stage": int(zero.stage),
             "offload_optimizer": optimizer and getattr(optimizer.device, "value", optimizer.device),
             "offload_param": parameters and getattr(parameters.device, "value", parameters.device),
             "pin_memory": optimizer and optimizer.pin_memory,
             "world_size": engine._config.world_size,
-            "largest_layer": max(layers),
-            "zero_init": any(hasattr(parameter, "ds_id") for parameter in model.parameters()),
+            "largest_layer": max(sum(map(_count, layer)) for layer in layers),
+            "zero_init": any("ds_id" in attributes(parameter) for layer in layers for parameter in layer),
         }
         probe.note({f"deepspeed.{name}": None if value == "none" else value for name, value in values.items()})
         _note_model(probe, model)
         probe.note_holders(vars(sys.modules["__main__"]))
-        if engine.training_data is not None:
-            probe.note({"loader.rows": len(engine.training_data)})
 
     probe.patches.observe(engine_class, "_configure_distributed_model", on_model)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from types import ModuleType
 from typing import Any
+
+from ..errors import contained
+from .inspection import class_attribute
 
 _ABSENT = object()
 
@@ -22,30 +24,40 @@ class Patches:
         self._made.append((owner, name, original, value))
 
     def observe(self, owner: Any, name: str, observer: Callable[..., object], after: bool = False) -> None:
-        """Call `observer` with the arguments of each call of `owner.name`, before or after it."""
+        """Call `observer` with the arguments of each call of `owner.name`, before it or once it has returned."""
+        self.surround(owner, name, None if after else observer, observer if after else None)
+
+    def surround(
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., object] | None,
+        after: Callable[..., object] | None = None,
+        finally_: Callable[[], object] | None = None,
+    ) -> None:
         original = getattr(owner, name)
 
-        def tell(*args: Any, **kwargs: Any) -> None:
-            if self.active:
-                with suppress(Exception):
+        def tell(observer: Callable[..., object] | None, args: Any, kwargs: Any) -> None:
+            if observer and self.active:
+                with contained(f"observe {name}"):
                     observer(*args, **kwargs)
 
         @functools.wraps(original)
         def observed(*args: Any, **kwargs: Any) -> Any:
-            if not after:
-                tell(*args, **kwargs)
             try:
+                tell(before, args, kwargs)
                 result = original(*args, **kwargs)
+                tell(after, args, kwargs)
             except BaseException as error:
                 hide_frame(error)
                 raise
-            if after:
-                tell(*args, **kwargs)
+            finally:
+                tell(finally_, (), {})
             return result
 
         if isinstance(owner, ModuleType):  # so that it pickles by name, as the original does
             observed.__module__ = owner.__name__
-        static = isinstance(vars(owner).get(name), staticmethod)
+        static = isinstance(owner, type) and isinstance(class_attribute(owner, name), staticmethod)
         self.replace(owner, name, staticmethod(observed) if static else observed)
 
     def undo(self) -> None:

@@ -7,27 +7,33 @@ import atexit
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
-from ..trace.frames import is_user_file
+from ..errors import contained
+from ..trace import descriptors
+from ..trace.frames import is_user_file, source_lines
 from ..trace.spool import VARIABLE, Spool
+from ..trace.threads import QuietThread
 from . import family, libraries
-from .faults import FaultDump
-from .forking import ForkFence
-from .ledger import Ledger
+from .crash_dump import crash_dump
+from .environment import Inheritance
+from .forking import fork_fence
+from .inspection import imported
 from .patches import Patches
+from .reach import Scope
 from .sampler import Sampler
-from .tracing import new_tracer
 
 BUSY_INTERVAL_S, IDLE_INTERVAL_S, BLOCKED_INTERVAL_S = 0.04, 0.4, 1.0
 MAX_SOURCE_CHARS = 100_000
 
 # Each is hooked once the user's code has imported it.
 _HOOKS: tuple[tuple[str, str, Callable[[Probe, type], None]], ...] = (
-    ("subprocess", "Popen", family.watch_exit_codes),
+    ("subprocess", "Popen", family.watch_subprocesses),
     ("multiprocessing.popen_fork", "Popen", family.watch_exit_codes),
     ("multiprocessing.process", "BaseProcess", family.watch_workers),
+    ("multiprocessing.forkserver", "ForkServer", family.watch_fork_server),
     ("multiprocessing.queues", "Queue", family.watch_feeder),
     ("multiprocessing.pool", "ExceptionWithTraceback", family.watch_returned),
     ("concurrent.futures.process", "_ExceptionWithTraceback", family.watch_returned),
@@ -40,35 +46,34 @@ _HOOKS: tuple[tuple[str, str, Callable[[Probe, type], None]], ...] = (
     ("deepspeed.runtime.engine", "DeepSpeedEngine", libraries.watch_deepspeed),
 )
 _running: list[Probe] = []
-_fence = ForkFence()
+_fence = fork_fence()  # also keeps the probe's thread and the program's from using the sampler at once
 
 
 class Probe:
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: Spool, on_user_file: Callable[[str], None] | None = None) -> None:
+        """`on_user_file` is told of each of the user's files that is seen running."""
         self.spool = spool
         self.patches = Patches()
-        self.faults = FaultDump(spool.scratch)
-        self.role: str | None = None
         self.was_forked = False
-        self.saw_failure = False
-        self.stop_trainer = False
-        self.stopped_at_step: int | None = None
-        self.after_fork: Callable[[], None] | None = None
+        self.failures = 0  # children that were seen to end by a signal or, as workers, with an error
+        self.trainer_stop = libraries.TrainerStop()
+        self._role: str | None = None
+        self._on_user_file = on_user_file
         self._unhooked = list(_HOOKS)
         self._script_noted = True
+        self._filter: Any = None
         self._rank: tuple[int | None, int | None] = libraries.rank()  # what a kernel inherited is not a rank
         self._reset()
 
     def _reset(self) -> None:
-        self.ledger = Ledger()
-        self.tracer = new_tracer(self.ledger)
-        self.sampler = Sampler(self.write, self.spool.now, self.ledger, self.tracer)
+        self.sampler = Sampler(self.write, self.spool.now, self._on_user_file)
         self._settings: dict[str, object] = {}
         self._compiles: int | None = None
         self._modules = 0
         self._slow_look_s = 0.0
         self._shown_line = False
-        self._stopping, self._stopped = _thread.allocate_lock(), _thread.allocate_lock()
+        self._thread: QuietThread | None = None
+        self._stopping = _thread.allocate_lock()
         self._stopping.acquire()
 
     def write(self, kind: str, **fields: object) -> None:
@@ -76,7 +81,7 @@ class Probe:
 
     def note(self, settings: Mapping[str, object]) -> bool:
         """Record the settings that are new or changed. Returns whether there were any."""
-        plain = {k: v if isinstance(v, (bool, int, float, str, type(None))) else str(v) for k, v in settings.items()}
+        plain = {k: v for k, v in settings.items() if isinstance(v, (bool, int, float, str, type(None)))}
         changed = {key: value for key, value in plain.items() if self._settings.get(key, ...) != value}
         if changed:
             self._settings.update(changed)
@@ -88,6 +93,21 @@ class Probe:
 
         self.write("holders", holders=largest(namespace, budget_s=0.04))
 
+    def note_failure(self) -> None:
+        self.failures += 1
+
+    def become(self, role: str) -> None:
+        self._role = role
+
+    def expect(self, scopes: Iterable[Scope], trace: bool = True) -> None:
+        """This thread is about to run a new top-level statement, or a worker's function."""
+        self.hook_new_imports()
+        if _fence.acquire(timeout=0.5):
+            try:
+                self.sampler.new_statement(scopes if trace else None)
+            finally:
+                _fence.release()
+
     def start(self) -> None:
         # Workers start within microseconds of importing these, too soon for a hook that waits for the import.
         import multiprocessing.popen_fork  # noqa: F401
@@ -95,84 +115,81 @@ class Probe:
         _running.append(self)
         family.watch_signals(self)
         self.hook_new_imports()
-        self._begin(announce=False)
+        self._begin()
 
-    def _begin(self, announce: bool) -> None:
-        if announce:
-            self._announce(forked=True)
-        with suppress(OSError):
-            self.faults.enable()
-        self._stopped.acquire()
-        try:
-            # Not a threading.Thread: the user's code neither sees it nor waits for it.
-            _thread.start_new_thread(self._watch, ())
-        except RuntimeError:
-            self._stopped.release()
+    def _begin(self) -> None:
+        crash_dump.enable(self.spool)
+        if sys.version_info >= (3, 12) and not self._filter and b"\nThreads:\t1\n" in _status():
+            # The probe's thread must not make a one-thread program's fork() warn.
+            warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)
+            self._filter = warnings.filters[0]
+        with suppress(RuntimeError):  # no thread can be started
+            self._thread = QuietThread(self._watch)
 
     def _announce(self, forked: bool) -> None:
         self.write("hello", ppid=os.getppid(), command=" ".join(sys.orig_argv)[:2000], forked=forked)
-        if sys.version_info >= (3, 12):  # the probe's thread must not make a one-thread program's fork() warn
-            warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)
 
     def forked(self) -> None:
-        self.tracer.close()
-        self.was_forked, self.stop_trainer = True, False
-        if self.after_fork:
-            self.after_fork()
+        self.sampler.abandon()
+        self.was_forked, self.trainer_stop = True, libraries.TrainerStop()
         self._reset()
         self.hook_new_imports()
-        self._begin(announce=True)
+        self._announce(forked=True)
+        self._begin()
 
     def stop(self) -> None:
         if self not in _running:
             return
         _running.remove(self)
         self._stopping.release()
-        self._stopped.acquire(timeout=0.5)
-        self.sampler.new_statement()
-        self._slow_look()
-        self._withdraw()
+        try:
+            if self._thread:
+                self._thread.join(0.5)
+            with contained("take a last look"):
+                self.expect((), trace=False)
+                self._slow_look()
+        finally:
+            self._withdraw()
 
     def _withdraw(self) -> None:
-        self.tracer.close()
+        self._unhooked.clear()
         self.patches.undo()
-        self.faults.disable()
+        self.sampler.abandon()
+        crash_dump.disable()
+        if self._filter in warnings.filters:
+            warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
 
     def hook_new_imports(self) -> None:
         for hook in list(self._unhooked):
             module, name, watch = hook
-            if owner := getattr(sys.modules.get(module), "__dict__", {}).get(name):
-                with suppress(Exception):  # another thread has it, or this release of the library differs
+            if (owner := imported(module, name)) is not None:
+                # Another thread has taken it, or this release of the library lacks the method.
+                with contained(f"hook {module}"), suppress(ValueError, AttributeError):
                     self._unhooked.remove(hook)
                     watch(self, owner)
 
     def _watch(self) -> None:
-        interval_s, stopping, stopped = BUSY_INTERVAL_S, self._stopping, self._stopped
-        try:
-            while not stopping.acquire(timeout=interval_s):
-                busy = False
-                with _fence, suppress(Exception):
-                    busy = self._look()
-                longest_s = BLOCKED_INTERVAL_S if self.sampler.blocked else IDLE_INTERVAL_S
-                interval_s = BUSY_INTERVAL_S if busy else min(interval_s * 1.2, longest_s)
+        interval_s, stopping = BUSY_INTERVAL_S, self._stopping
+        while not stopping.acquire(timeout=interval_s):
+            busy = False
+            with _fence, contained("look at the process"):
                 if not self.spool.exists():  # the run is over, and this process lives on
-                    with suppress(Exception):
+                    if self in _running:
                         _running.remove(self)
                         self._withdraw()
                     return
-        finally:
-            stopped.release()
+                busy = self._look()
+            longest_s = BLOCKED_INTERVAL_S if self.sampler.blocked else IDLE_INTERVAL_S
+            interval_s = BUSY_INTERVAL_S if busy else min(interval_s * 1.2, longest_s)
 
     def _look(self) -> bool:
         importing, self._modules = self._modules != len(sys.modules), len(sys.modules)
         if importing:
             self.hook_new_imports()
-        busy = self.sampler.look()
+        busy = self.sampler.look(may_trace=self._role != "loader")
         if self.sampler.blocked and not (busy or importing):
             return False
-        if self.role != "loader":
-            if self.sampler.wants_tracing():
-                self.tracer.start(current_thread=False)
+        if self._role != "loader":
             if (rank := libraries.rank()) != self._rank:
                 self._rank = rank
                 self.write("identity", rank=rank[0], local_ranks=rank[1])
@@ -187,44 +204,50 @@ class Probe:
     def _slow_look(self) -> None:
         self._slow_look_s = self.spool.now() + (0.5 if self.spool.now() < 120 else 5)
         self.hook_new_imports()
+        crash_dump.check(self.spool)
         self.note(libraries.versions_and_environment())
         if not self._script_noted:
             self.note_script()
-        with suppress(Exception):
-            if (compiles := libraries.xla_compiles()) != self._compiles:
-                self._compiles = compiles
-                self.write("compiles", count=compiles)
+        if (compiles := libraries.xla_compiles()) != self._compiles:
+            self._compiles = compiles
+            self.write("compiles", count=compiles)
 
     def note_script(self) -> None:
-        if path := getattr(sys.modules.get("__main__"), "__file__", None):
+        if type(path := imported("__main__", "__file__")) is str:
             self._script_noted = True
-            if is_user_file(path):
-                with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-                    self.spool.write(
-                        "source", file=path, label=os.path.basename(path), text=file.read(MAX_SOURCE_CHARS)
-                    )
+            if is_user_file(path) and (text := "".join(source_lines(path))[:MAX_SOURCE_CHARS]):
+                self.spool.write("source", file=path, label=os.path.basename(path), text=text)
 
-    def join_run(self) -> None:
-        """Start in a new interpreter."""
-        self._announce(forked=False)
-        self._script_noted, self._rank = False, libraries.rank()
+    def join_run(self, forked: bool) -> None:
+        """Start in a process that has no probe from its parent."""
+        self._announce(forked)
+        self._script_noted, self.was_forked = False, forked
         if self._rank[0] is not None:
             self.write("identity", rank=self._rank[0], local_ranks=self._rank[1])
         family.watch_uncaught(self)
         self.start()
-        self.tracer.start(current_thread=True)
         atexit.register(self.stop)  # a thread that wakes while the interpreter shuts down can crash it
 
 
-def start_in_new_interpreter() -> None:
-    spool = Spool.from_token(os.environ[VARIABLE])
-    if spool.exists():
-        Probe(spool).join_run()
+def _status() -> bytes:
+    return descriptors.read("/proc/self/status")
+
+
+def start_in_new_interpreter(token: str | None = None) -> None:
+    """With a token, this is a worker of a fork server that may be older than the run."""
+    with contained("start a probe"):
+        spool = Spool.from_token(token or os.environ[VARIABLE]) if token or VARIABLE in os.environ else None
+        if spool and spool.exists() and not any(probe.spool.token == spool.token for probe in _running):
+            for earlier in list(_running):
+                earlier.stop()
+            if token:
+                Inheritance(os.environ, token)
+            Probe(spool).join_run(forked=token is not None)
 
 
 def _in_child() -> None:
     for probe in _running:
-        with suppress(Exception):
+        with contained("follow a fork"):
             probe.forked()
 
 

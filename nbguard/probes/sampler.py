@@ -2,46 +2,59 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from types import FrameType
 
 from ..trace import frames as meaning
 from ..units import MIB
+from .inspection import attributes
 from .ledger import Ledger, Site, read_numbers
+from .reach import Scope
 from .tracing import Tracer
 
 STILL_AFTER_S = 2.0
 TRAINING_LASTS_S = 2.0  # a loop without a Trainer is seen in `backward` or `step` only now and then
+_newest_interpreter, _main_interpreter = (ctypes.pythonapi[f"PyInterpreterState_{name}"] for name in ("Head", "Main"))
 
 
-def _sites(frame: FrameType | None) -> list[Site]:
+def _walk(frame: FrameType | None, scopes: list[Scope]) -> list[Site]:
     sites: list[Site] = []
     while frame and len(sites) < 200:
         sites.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        if meaning.is_user_file(frame.f_code.co_filename):
+            scopes.append((frame.f_code, frame.f_globals))
         frame = frame.f_back
     return sites
 
 
-def _stacks() -> dict[int | None, list[Site]]:
-    """The user's threads by native id, the main one first."""
-    threads = [t for t in list(getattr(threading, "_active", {}).values()) if not t.name.startswith("nbguard")]
+def _stacks(scopes: list[Scope]) -> dict[int | None, list[Site]]:
+    """The user's threads by native id, the main one first. The user's code in them is added to `scopes`."""
+    if _newest_interpreter() != _main_interpreter():
+        return {}  # _current_frames() would reach into the subinterpreters too, without their GILs
+    threads = [(ident, attributes(thread)) for ident, thread in list(getattr(threading, "_active", {}).items())]
+    ids = {ident: fields.get("_native_id") for ident, fields in threads if fields.get("_name") != "nbguard-view"}
     tops = sys._current_frames()
     try:
-        return {thread.native_id: _sites(tops[thread.ident]) for thread in threads if thread.ident in tops}
+        return {native: _walk(tops[ident], scopes) for ident, native in ids.items() if ident in tops}
     finally:
         tops.clear()  # it holds this frame too: a cycle that would keep the user's locals alive until the next gc
 
 
-def _user_site(stack: list[Site]) -> Site | None:
-    return next((site for site in stack if meaning.is_user_file(site[0])), None)
+def _user_sites(stack: list[Site]) -> list[Site]:
+    return [site for site in stack if meaning.is_user_file(site[0])]
 
 
 class Sampler:
-    def __init__(self, write: Callable[..., None], now: Callable[[], float], ledger: Ledger, tracer: Tracer) -> None:
-        self._write, self._now, self._ledger, self._tracer = write, now, ledger, tracer
+    def __init__(
+        self, write: Callable[..., None], now: Callable[[], float], on_user_file: Callable[[str], None] | None
+    ) -> None:
+        self._write, self._now, self._on_user_file = write, now, on_user_file
+        self._ledger = ledger = Ledger()
+        self._tracer = Tracer(ledger)
         self.step: tuple[int, int] | None = None
         self.stack: list[Site] = []
         self._phase: str | None = None
@@ -54,19 +67,23 @@ class Sampler:
         self._still_s = self._blocked_s = now()
         self._stillness = "moved"
 
-    def look(self) -> bool:
+    def look(self, may_trace: bool) -> bool:
         """Returns whether memory is moving."""
-        ledger, tracer = self._ledger, self._tracer
-        stack, ran = self._working_thread()
+        ledger, scopes = self._ledger, list[Scope]()
+        stack, ran = self._working_thread(scopes)
+        before_bytes, running = ledger.level_bytes, _user_sites(stack)
+        if self._on_user_file and stack != self.stack:
+            for file, _, _ in running:
+                self._on_user_file(file)
         self._note_stillness(stack, ran)
         self.stack = stack
+        traced = self._tracer.follow()
         self._note_phase(meaning.phase_of((file, function) for file, _, function in stack))
-        before_bytes = ledger.level_bytes
-        tracer.expire()
-        traced = tracer.covers(self._thread)
         if not traced:
-            ledger.site = _user_site(stack)
+            ledger.site = running[0] if running else None
         ledger.settle(traced)
+        if may_trace and scopes and self._wants_tracing():
+            self._tracer.start(scopes, running)
         self._note_step()
         # Written less often as the run ages, so that a sawtooth does not fill a 12-hour trace.
         moved_bytes = abs(ledger.level_bytes - self._flushed_bytes)
@@ -78,7 +95,7 @@ class Sampler:
     def blocked(self) -> bool:
         return self._stillness == "blocked"
 
-    def wants_tracing(self) -> bool:
+    def _wants_tracing(self) -> bool:
         """Whether memory has reached a new height since the last burst. A level run is never traced again."""
         level_bytes = self._ledger.level_bytes
         if self._tracer.active or perf_counter() - self._tracer.ended_s < 0.25 or self._phase == meaning.IMPORTING:
@@ -88,10 +105,12 @@ class Sampler:
         self._traced_bytes = level_bytes
         return True
 
-    def _working_thread(self) -> tuple[list[Site], bool]:
+    def _working_thread(self, scopes: list[Scope]) -> tuple[list[Site], bool]:
         """The stack of the busiest thread that is in the user's code, and whether it has run since the last look."""
-        stacks = _stacks()
-        stacks = {thread: stack for thread, stack in stacks.items() if _user_site(stack)} or dict([*stacks.items()][:1])
+        stacks = _stacks(scopes)
+        stacks = {thread: sites for thread, sites in stacks.items() if _user_sites(sites)} or dict(
+            [*stacks.items()][:1]
+        )
         cpu_ns = {thread: sum(read_numbers(f"/proc/self/task/{thread}/schedstat")[:1]) for thread in stacks}
         used_ns = {thread: total - self._cpu_ns.get(thread, 0) for thread, total in cpu_ns.items()}
         self._cpu_ns = cpu_ns
@@ -134,11 +153,17 @@ class Sampler:
         self._ledger.settle(traced=False)
         self._ledger.unreported.clear()
 
-    def new_statement(self) -> None:
+    def new_statement(self, scopes: Iterable[Scope] | None) -> None:
+        """Close the account of the last one. With `scopes`, follow their lines from the start."""
         self._training_s = -1e9
-        self._ledger.settle(traced=self._tracer.active)
+        self._ledger.settle(self._tracer.follow())
         self._note_phase(None)
         self.flush()
+        if scopes is not None:
+            self._tracer.start(scopes, [])
+
+    def abandon(self) -> None:
+        self._tracer.detach()
 
     def _note_step(self) -> None:
         if self.step and self.step != self._written_step and self._now() - self._step_s >= max(0.2, self._now() / 500):

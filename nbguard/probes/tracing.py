@@ -1,212 +1,129 @@
 """Follows the user's own lines in short bursts, so that growth is charged to the right one.
 
-Sampling cannot do it: a leaking loop spends nearly all its time on other lines. Each burst ends when it has cost
-BUDGET_S, so a hot loop runs at full speed again within milliseconds.
+Sampling is a poorer guide: a leaking loop spends nearly all its time on other lines. But only `sys.monitoring`, from
+Python 3.12, can follow lines unnoticed. Older versions are sampled.
 """
 
 from __future__ import annotations
 
 import sys
-import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice, repeat
+from operator import itemgetter
 from time import perf_counter
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
-from ..trace.frames import is_user_file
-from .ledger import Ledger, Site
+from ..trace import descriptors
+from .inspection import imported
+from .ledger import STATM, Ledger, Site
+from .reach import Scope, defined_in, reachable
 
-BUDGET_S = 0.008
+EVENTS = 1000  # in one burst, which is about 8 ms of work. A hot loop then runs at nearly full speed again
 LONGEST_S = 20.0
-_CALL_COST_S = 4e-7
-
-
-def site_of(frame: FrameType | None) -> Site | None:
-    while frame and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) if frame else None
-
-
-def is_function(code: CodeType) -> bool:
-    """As against a cell or module, whatever IPython has named it."""
-    return bool(code.co_flags & 1)  # CO_OPTIMIZED
 
 
 def _compiles_python() -> bool:
     """torch.compile rewrites the frames that a tracer watches."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+    counters = imported("torch._dynamo.utils", "counters")
     return bool(counters and counters.get("frames"))
+
+
+def _calling(functions: Iterator[Callable[..., object]]) -> object:
+    """An object that passes each call on to the next of these functions, without running any bytecode."""
+    return type("Callback", (), {"__call__": property(partial(next, functions))})()
+
+
+class Burst:
+    """Logs each line and return with the process's size at that moment.
+
+    Its callbacks are put together from C functions. In one written in Python, the program's signal handlers would run,
+    and their exceptions would surface where Python never raises one, such as between a `with` block and its exit.
+    """
+
+    def __init__(self) -> None:
+        self.sizes: list[bytes] = []
+        self.lines: list[dict[CodeType, int]] = [{} for _ in range(EVENTS)]  # one that stays empty was a return
+        self.replayed = 0
+        measuring = map(self.sizes.append, descriptors.readings(STATM, 128))
+        steps = map(itemgetter(0), zip([line.__setitem__ for line in self.lines], measuring, strict=False))
+        ignore = repeat(slice)  # it takes any three arguments, and keeps none
+        self.on_line = _calling(chain(steps, ignore))
+        self.on_leave = _calling(chain(map(itemgetter(0), zip(ignore, steps, strict=False)), ignore))
 
 
 class Tracer:
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.active = False
-        self.closed = False
-        self.began_s = self.ended_s = self.spent_s = 0.0
-
-    def start(self, current_thread: bool) -> None:
-        if not (self.active or self.closed or _compiles_python()):
-            self.began_s, self.spent_s = perf_counter(), 0.0
-            with suppress(Exception):
-                self._attach(current_thread)
-
-    def covers(self, thread: int | None) -> bool:
-        return self.active
-
-    def expire(self) -> None:
-        if self.active and (perf_counter() - self.began_s > LONGEST_S or _compiles_python()):
-            self.stop()
-
-    def stop(self) -> None:
-        self.active, self.ended_s = False, perf_counter()
-        with suppress(Exception):
-            self._detach()
-
-    def close(self) -> None:
-        self.closed = True
-        self.stop()
-
-    def _begin(self, frame: FrameType | None) -> None:
-        self.ledger.settle(traced=False)
-        self.ledger.site, self.active = site_of(frame), True
-
-    def _move(self, frame: FrameType | None) -> None:
-        began_s = perf_counter()
-        try:
-            self.ledger.enter(site_of(frame))
-        except Exception:  # MemoryError, RecursionError: they are for the user's next line to meet
-            self.spent_s = BUDGET_S
-        self.spent_s += perf_counter() - began_s + 1e-6
-        if self.spent_s > BUDGET_S:
-            self.stop()
-
-    def _attach(self, current_thread: bool) -> None:
-        raise NotImplementedError
-
-    def _detach(self) -> None:
-        raise NotImplementedError
-
-
-class MonitoringTracer(Tracer):
-    """Python 3.12 and later: covers every thread, and leaves library code at full speed."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._monitoring: Any = getattr(sys, "monitoring")  # noqa: B009
+        self._ledger = ledger
+        self._monitoring: Any = getattr(sys, "monitoring", None)
+        self._usable = self._monitoring is not None and getattr(sys, "_is_gil_enabled", lambda: True)()
+        self._burst: Burst | None = None
         self._tool: int | None = None
         self._watched: list[CodeType] = []
+        self._calls: list[Site] = []
+        self._began_s = self.ended_s = 0.0
 
-    def _attach(self, current_thread: bool) -> None:
-        monitoring, events = self._monitoring, self._monitoring.events
-        tool = next(tool for tool in (4, 3) if monitoring.get_tool(tool) is None)
-        monitoring.use_tool_id(tool, "nbguard")
-        self._tool = tool
-        callbacks = {events.PY_START: self._on_start, events.LINE: self._on_line}
-        for event, callback in {**callbacks, events.PY_RETURN: self._on_leave, events.PY_YIELD: self._on_leave}.items():
-            monitoring.register_callback(tool, event, callback)
-        tops = sys._current_frames()
-        try:
-            self._follow_running([tops.get(threading.main_thread().ident or 0), *tops.values()])
-        finally:
-            tops.clear()  # it holds this frame too: a cycle that would keep the user's locals alive until the next gc
-        monitoring.set_events(tool, events.PY_START)
+    @property
+    def active(self) -> bool:
+        return self._burst is not None
 
-    def _follow_running(self, frames: list[FrameType | None]) -> None:
-        self._begin(next(filter(site_of, frames), None))
-        for frame in frames:
-            while frame:
-                self._on_start(frame.f_code, 0)
-                frame = frame.f_back
+    def start(self, scopes: Iterable[Scope], running: list[Site]) -> None:
+        """Follow this code, and what it may call. `running` are the user's lines in progress, innermost first."""
+        monitoring = self._monitoring
+        if not self._usable or _compiles_python():
+            return
+        self.stop()
+        self._tool = next((tool for tool in (4, 3) if monitoring.get_tool(tool) is None), None)
+        if self._tool is None:
+            return
+        monitoring.use_tool_id(self._tool, "nbguard")
+        self._ledger.settle(traced=False)
+        self._calls, self._ledger.site = running[::-1], running[0] if running else None
+        self._burst, self._began_s, events = Burst(), perf_counter(), monitoring.events
+        monitoring.register_callback(self._tool, events.LINE, self._burst.on_line)
+        for event in (events.PY_RETURN, events.PY_YIELD):
+            monitoring.register_callback(self._tool, event, self._burst.on_leave)
+        scopes = list(scopes)
+        others = (scope for _, namespace in scopes[:1] for scope in islice(defined_in(namespace), 200))
+        self._watched = [code for code, _ in reachable([*scopes, *others])]
+        for code in self._watched:
+            monitoring.set_local_events(self._tool, code, events.LINE | events.PY_RETURN | events.PY_YIELD)
 
-    def _on_start(self, code: CodeType, offset: int) -> object:
-        if not is_user_file(code.co_filename):
-            return self._monitoring.DISABLE
-        with suppress(Exception):
-            if not self._monitoring.get_local_events(self._tool, code):
-                events = self._monitoring.events
-                self._watched.append(code)
-                self._monitoring.set_local_events(self._tool, code, events.LINE | events.PY_RETURN | events.PY_YIELD)
-        return None
+    def replay(self) -> None:
+        """Tell the ledger of the lines that have run since the last call."""
+        burst = self._burst
+        while burst and burst.replayed < len(burst.sizes):
+            lines, size = burst.lines[burst.replayed], burst.sizes[burst.replayed]
+            burst.replayed += 1
+            if lines:
+                [(code, line)] = lines.items()
+                self._reach((code.co_filename, line, code.co_name))
+            elif self._calls:
+                self._calls.pop()
+            self._ledger.enter(self._calls[-1] if self._calls else None, size)
 
-    def _on_line(self, code: CodeType, line: int) -> None:
-        self._move(sys._getframe(1))
+    def _reach(self, site: Site) -> None:
+        depth = next((depth for depth, call in enumerate(self._calls) if call[::2] == site[::2]), len(self._calls))
+        self._calls[depth:] = [site]
 
-    def _on_leave(self, code: CodeType, offset: int, value: object) -> None:
-        self._move(sys._getframe(1).f_back)
+    def follow(self) -> bool:
+        """Replay, and end the burst once it is used up. Returns whether the ledger knows the running line."""
+        self.replay()
+        spent = self._burst and (self._burst.replayed == EVENTS or perf_counter() - self._began_s > LONGEST_S)
+        if self._burst and (spent or _compiles_python()):
+            self.stop()
+        return self.active
 
-    def _detach(self) -> None:
-        tool, self._tool = self._tool, None
+    def stop(self) -> None:
+        self.replay()
+        self.detach()
+
+    def detach(self) -> None:
+        tool, self._tool, self._burst, self.ended_s = self._tool, None, None, perf_counter()
         if tool is not None:
-            self._monitoring.set_events(tool, 0)
             while self._watched:
                 self._monitoring.set_local_events(tool, self._watched.pop(), 0)
+            for event in ("LINE", "PY_RETURN", "PY_YIELD"):
+                self._monitoring.register_callback(tool, getattr(self._monitoring.events, event), None)
             self._monitoring.free_tool_id(tool)
-
-
-class SettraceTracer(Tracer):
-    """Python 3.10 and 3.11: one thread, and only where no debugger or coverage tool traces it."""
-
-    _asked = False
-    _thread: int | None = None
-
-    def covers(self, thread: int | None) -> bool:
-        return self.active and thread == self._thread
-
-    def _attach(self, current_thread: bool) -> None:
-        if current_thread:
-            self._trace_this_thread()
-        elif not self._asked:
-            import ctypes
-
-            # Only a thread itself can start its tracing. This has the main thread call __bool__ between two
-            # bytecodes; unlike a ctypes callback, that lets a KeyboardInterrupt through.
-            self._asked, api = True, ctypes.pythonapi
-            api.Py_IncRef(ctypes.py_object(self))
-            api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self))
-
-    def __bool__(self) -> bool:
-        self._asked = False
-        with suppress(Exception):
-            self._trace_this_thread()
-        return False
-
-    def _trace_this_thread(self) -> None:
-        if self.closed or sys.gettrace() not in (None, self._on_call):
-            return
-        self._thread = threading.get_native_id()
-        frame: FrameType | None = sys._getframe(1)
-        self._begin(frame)
-        while frame:
-            if self._follows(frame.f_code):
-                frame.f_trace = self._on_event
-            frame = frame.f_back
-        sys.settrace(self._on_call)
-
-    @staticmethod
-    def _follows(code: CodeType) -> bool:
-        # Python 3.10 copies a traced function's locals, which would keep its tensors alive after the burst.
-        return is_user_file(code.co_filename) and (sys.version_info >= (3, 11) or not is_function(code))
-
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        self.spent_s += _CALL_COST_S
-        if not self.active or self.spent_s > BUDGET_S:
-            self.stop()
-            return None
-        return self._on_event if self._follows(frame.f_code) else None
-
-    def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
-        if not self.active:
-            self._detach()
-            frame.f_trace = None
-            return None
-        self._move(frame.f_back if event == "return" else frame)
-        return self._on_event
-
-    def _detach(self) -> None:
-        if sys.gettrace() == self._on_call:
-            sys.settrace(None)
-
-
-def new_tracer(ledger: Ledger) -> Tracer:
-    return MonitoringTracer(ledger) if hasattr(sys, "monitoring") else SettraceTracer(ledger)

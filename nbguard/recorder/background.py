@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+
+from ..errors import contained
 
 
 class Background:
@@ -26,7 +27,7 @@ class Background:
     def start(self, job: Callable[[], object], clock: Callable[[], float] = time.thread_time) -> None:
         def run() -> None:
             began_s = clock()
-            with suppress(Exception):  # the loop goes on without this detail
+            with contained("measure in the background"):  # the loop goes on without this detail
                 job()
             self._credit_s -= clock() - began_s
 

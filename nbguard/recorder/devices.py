@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ..errors import contained
 from ..trace.spool import Spool
 from .procfs import read
 
@@ -38,21 +39,33 @@ def nvidia() -> Callable[[], Reading]:
     import pynvml
 
     pynvml.nvmlInit()
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    handles: dict[str, object] = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):  # a container or Slurm may forbid some GPUs
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+            handles.update(_mig_instances(pynvml, gpu, index) or {f"GPU {index}": gpu})
 
     def sample() -> Reading:
         readings: Reading = []
-        for index, handle in enumerate(handles):
+        for name, handle in handles.items():
             with suppress(pynvml.NVMLError):  # a lost GPU must not hide the others
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                readings.append(
-                    {"name": f"GPU {index}", "used_bytes": memory.used, "total_bytes": memory.total, "pids": {}}
-                )
+                readings.append({"name": name, "used_bytes": memory.used, "total_bytes": memory.total, "pids": {}})
                 users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
                 readings[-1]["pids"] = {str(user.pid): user.usedGpuMemory for user in users if user.usedGpuMemory}
         return readings
 
     return sample
+
+
+def _mig_instances(nvml: Any, gpu: object, index: int) -> dict[str, object]:
+    """A partitioned GPU tells its memory only through its instances."""
+    instances = {}
+    with suppress(nvml.NVMLError, AttributeError):  # the GPU, or this release of the library, has no MIG
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+            with suppress(nvml.NVMLError):  # an empty slot, or somebody else's
+                instances[f"GPU {index} MIG {slot}"] = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
+    return instances
 
 
 def tpu(chip_type: object = None, address: str = "localhost:8431") -> Callable[[], Reading]:
@@ -91,7 +104,7 @@ def main(token: str, kinds: list[str]) -> None:
     os.environ["no_grpc_proxy"] = "localhost"  # noqa: SIM112 - gRPC would send even this through https_proxy
     pollers = []
     for kind in kinds:
-        with suppress(Exception):  # the extra is not installed, or the driver does not answer
+        with contained("read device memory"), suppress(ImportError):  # the extra is not installed
             pollers.append(Poller(nvidia() if kind == "nvidia" else tpu()))
     while pollers and os.getppid() == recorder:
         for poller in pollers:

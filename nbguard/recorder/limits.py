@@ -19,6 +19,7 @@ class Limit(NamedTuple):
     bytes: int
     used: Callable[[], int]
     swap_bytes: int = 0
+    throttles: bool = False
 
 
 class Cgroup(NamedTuple):
@@ -89,6 +90,7 @@ def cgroup_limits(cgroup: Cgroup, host: Limit) -> list[Limit]:
 def _limit_of(cgroup: Cgroup, folder: str, host: Limit) -> Limit | None:
     stat = os.path.join(folder, "memory.stat")
     fields = parse_fields(read(stat))
+    throttles = False
     if cgroup.version == 1:
         ram = _number(folder, "memory.limit_in_bytes")
         if folder == cgroup.folders[-1]:  # inside a container, the ancestors above are not mounted
@@ -97,6 +99,9 @@ def _limit_of(cgroup: Cgroup, folder: str, host: Limit) -> Limit | None:
         swap = both - ram if both and ram else None
     else:
         ram, swap = _number(folder, "memory.max"), _number(folder, "memory.swap.max")
+        # Above memory.high, Linux makes every allocation wait, for so long that a run does not get much further.
+        if (high := _number(folder, "memory.high")) and high < (ram or host.bytes):
+            ram, throttles = high, True
     if not ram or not fields or ram >= host.bytes - host.swap_bytes:
         return None
     swap_bytes = host.swap_bytes if swap is None else max(0, min(swap, host.swap_bytes))
@@ -106,7 +111,12 @@ def _limit_of(cgroup: Cgroup, folder: str, host: Limit) -> Limit | None:
         swapped = _number(folder, "memory.swap.current") if swap_bytes and cgroup.version == 2 else None
         return sum(held()) + (swapped or 0)
 
-    return Limit(f"cgroup-v{cgroup.version}", ram + swap_bytes, used, swap_bytes)
+    return Limit(f"cgroup-v{cgroup.version}", ram + swap_bytes, used, swap_bytes, throttles)
+
+
+def kills_group(cgroup: Cgroup | None) -> bool:
+    """Whether an OOM kill takes every process, as in Kubernetes from 1.28."""
+    return any(_number(folder, "memory.oom.group") == 1 for folder in (cgroup.folders if cgroup else ()))
 
 
 def tightest(limits: list[Limit]) -> Limit:

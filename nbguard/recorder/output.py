@@ -1,25 +1,31 @@
-"""Writes the trace on its own thread, so that a slow or full folder never delays a sample."""
+"""Writes the trace on its own thread, so that a slow, full or deleted folder never delays a sample."""
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
+from ..errors import contained
 from ..trace.writer import TraceWriter
 
 MAX_WAITING_SAMPLES = 2000
 MAX_BATCH = 5
 SYNC_EVERY_S = 10
+CHECK_EVERY_S = 1
 
 
 class Output:
-    def __init__(self, path: str) -> None:
+    def __init__(self, writer: TraceWriter, scratch: str) -> None:
         self.failed = False
-        self._path = path
+        self._writer, self._scratch = writer, scratch
         self._lock = threading.Lock()
         self._batch: list[dict[str, Any]] = []
+        self._dropping_s: float | None = None
+        self._missing = False
         self._queue: queue.SimpleQueue[list[dict[str, Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -31,22 +37,41 @@ class Output:
             if can_wait and len(self._batch) < MAX_BATCH:
                 return
             batch, self._batch = self._batch, []
-            if self._queue.qsize() < MAX_WAITING_SAMPLES * (1 if record["k"] == "sample" else 10):
-                self._queue.put(batch)
+            waiting = self._queue.qsize()
+            if waiting >= MAX_WAITING_SAMPLES * (1 if record["k"] == "sample" else 10) and record["k"] != "end":
+                self._dropping_s = self._dropping_s or record["t"]
+                return
+            if self._dropping_s and (waiting < MAX_WAITING_SAMPLES / 2 or record["k"] == "end"):
+                batch.insert(0, {"k": "gap", "t": record["t"], "since": self._dropping_s})
+                self._dropping_s = None
+            self._queue.put(batch)
 
     def _run(self) -> None:
-        writer = None
-        synced_s = time.monotonic()
+        synced_s = checked_s = time.monotonic()
         while (batch := self._queue.get()) is not None:
-            try:
-                writer = writer or TraceWriter(self._path)
+            with contained("write the trace", self._note_failure):
                 for record in batch:
-                    writer.write(record)
+                    self._writer.write(record)
+                if time.monotonic() - checked_s > CHECK_EVERY_S:
+                    checked_s = time.monotonic()
+                    self._restore_folders()
                 if time.monotonic() - synced_s > SYNC_EVERY_S:  # bounds what a power cut or VM reset loses
                     synced_s = time.monotonic()
-                    writer.sync()
-            except OSError:
-                self.failed = True
+                    with suppress(OSError):
+                        self._writer.sync()
+        self.failed |= not self._writer.put_back()
+
+    def _note_failure(self, _: str) -> None:
+        self.failed = True
+
+    def _restore_folders(self) -> None:
+        """Only on the second look: a file that appeared during the program's own `rmtree` would make that fail."""
+        was_missing, self._missing = self._missing, not (self._writer.in_place and os.path.isdir(self._scratch))
+        if was_missing and self._missing:
+            if not self._writer.in_place:
+                self._writer.put_back()
+            with suppress(OSError):
+                os.mkdir(self._scratch, 0o700)
 
     def close(self, timeout_s: float) -> None:
         self._queue.put(None)

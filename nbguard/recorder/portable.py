@@ -28,8 +28,7 @@ class PortableProcesses(Processes):
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             start = start_time(pid)
-            # With `terminal` set, a rescue does not pause the process: nothing here says that would be safe.
-            return Status(process.ppid(), start or 0, dead=start is None, terminal=True)
+            return Status(process.ppid(), start or 0, dead=start is None)
         return None
 
     def command(self, pid: int) -> str:
@@ -46,7 +45,7 @@ class PortableProcesses(Processes):
         with suppress(psutil.Error):
             info = psutil.Process(pid).memory_info()
             anon_bytes = info.rss - getattr(info, "shared", 0)
-            return Memory(anon_bytes, anon_bytes)
+            return Memory(anon_bytes, anon_bytes, info.rss)
         return None
 
     def shares(self, pid: int) -> Shares | None:

@@ -7,6 +7,8 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..trace.shared_memory import OwnSharedMemory
+
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
@@ -18,14 +20,14 @@ class Status(NamedTuple):
     dead: bool = False
     forked: bool = False
     session: int = 0
-    terminal: bool = False
     faults: int = 0
     code: int | None = None
 
 
 class Memory(NamedTuple):
-    anon_bytes: int
+    anon_bytes: int  # with the nameless shared memory that the process has made
     reserved_bytes: int
+    resident_bytes: int = 0  # with mapped files, as the OOM killer counts it
 
 
 class Shares(NamedTuple):
@@ -61,16 +63,7 @@ def parse_status(text: bytes) -> Status | None:
         # The exit code reads 0 without ptrace access, so 0 proves nothing.
         code = (exit_code(int(fields[49])) or None) if dead and len(fields) > 49 else None
         forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-        return Status(
-            int(fields[1]),
-            float(int(fields[19])),
-            dead,
-            forked,
-            int(fields[3]),
-            fields[4] != b"0",
-            int(fields[7]),
-            code,
-        )
+        return Status(int(fields[1]), float(int(fields[19])), dead, forked, int(fields[3]), int(fields[7]), code)
     except (IndexError, ValueError, OverflowError):
         return None
 
@@ -80,7 +73,7 @@ def parse_memory(text: bytes) -> Memory | None:
         size, resident, file_backed, _, _, data = map(int, text.split()[:6])
     except ValueError:
         return None
-    return Memory(max(0, resident - file_backed) * PAGE_BYTES, data * PAGE_BYTES) if size else None
+    return Memory(*(pages * PAGE_BYTES for pages in (max(0, resident - file_backed), data, resident))) if size else None
 
 
 def parse_shares(text: bytes) -> Shares | None:
@@ -116,6 +109,7 @@ class Processes:
     def __init__(self) -> None:
         self._statm: dict[int, int] = {}
         self._parsed: dict[int, tuple[bytes, Memory | None]] = {}
+        self._shared: dict[int, OwnSharedMemory] = {}
         self._loadavg: int | None = None
         self._newest = b""
 
@@ -150,16 +144,24 @@ class Processes:
             return None
         known = self._parsed.get(pid)
         if known is None or known[0] != text:
-            known = self._parsed[pid] = text, parse_memory(text)
+            known = self._parsed[pid] = text, self._with_shared(pid, parse_memory(text))
         return known[1]
+
+    def _with_shared(self, pid: int, memory: Memory | None) -> Memory | None:
+        if memory is None:
+            return None
+        shared = self._shared.get(pid) or self._shared.setdefault(pid, OwnSharedMemory(pid))
+        return memory._replace(anon_bytes=memory.anon_bytes + shared.update(memory.resident_bytes - memory.anon_bytes))
 
     def forget(self, pid: int) -> None:
         self._parsed.pop(pid, None)
+        self._shared.pop(pid, None)
         if pid in self._statm:
             os.close(self._statm.pop(pid))
 
     def shares(self, pid: int) -> Shares | None:
-        return parse_shares(read(f"/proc/{pid}/smaps_rollup"))
+        shares, shared = parse_shares(read(f"/proc/{pid}/smaps_rollup")), self._shared.get(pid)
+        return shares and shares._replace(anon_bytes=shares.anon_bytes + (shared.bytes if shared else 0))
 
     def glance(self, pid: int) -> tuple[str, int]:
         """The name and anonymous memory of a process outside the run. Its command line is not ours to save."""

@@ -52,6 +52,7 @@ class Stacks:
         self._emit = emit
         self._background = Background(burst_s=1.5)
         self._known_bytes: dict[int, int] = {}
+        self._dumps: dict[int, int] = {}
 
     def explained(self, member: Member) -> None:
         """The process's own probe has accounted for its growth so far."""
@@ -72,25 +73,34 @@ class Stacks:
         worrying = used_bytes + untouched_bytes > limit_bytes / 2
         if worrying and unexplained(member) > max(32 * MIB, limit_bytes / 50) and self._background.available(0.1):
             self.explained(member)
-            self._background.start(lambda: self.take(member.pid, "growth"), time.monotonic)
+            self._background.start(lambda: self._take(member.pid), time.monotonic)
 
-    def take(self, pid: int, why: str) -> None:
-        if not self._py_spy:
-            return
+    def _take(self, pid: int) -> None:
         import subprocess
 
+        assert self._py_spy
         # Asking faulthandler for a stack by signal can crash the target; reading its memory cannot.
         command = [self._py_spy, "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(pid)]
         asked_s = self._spool.now()
         with suppress(OSError, ValueError, KeyError, TypeError, subprocess.SubprocessError):
             dump = subprocess.run(command, capture_output=True, timeout=2, stdin=subprocess.DEVNULL).stdout
-            self._emit("stack", t=asked_s, pid=pid, why=why, frames=_busiest_thread(dump))
+            self._emit("stack", t=asked_s, pid=pid, why="growth", frames=_busiest_thread(dump))
+
+    def hold_dump(self, pid: int) -> None:
+        """Keep the file open, since the program may empty the temporary folder before it crashes."""
+        with suppress(OSError):
+            if pid not in self._dumps:
+                self._dumps[pid] = os.open(fault_file(self._spool.scratch, pid), os.O_RDONLY)
 
     def after_death(self, pid: int) -> bool:
         """Returns whether the process left a dump."""
         self._known_bytes.pop(pid, None)
         path = fault_file(self._spool.scratch, pid)
-        if text := read(path).decode(errors="replace"):
+        dump = read(path)
+        if pid in self._dumps:
+            with open(self._dumps.pop(pid), "rb") as file:
+                dump = dump or file.read()
+        if text := dump.decode(errors="replace"):
             number, frames = parse_fault(text)
             self._emit("stack", pid=pid, why="fatal", frames=frames, signal=number)
         with suppress(OSError):

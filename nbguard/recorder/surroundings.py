@@ -36,15 +36,18 @@ class Surroundings:
             members, strangers = list(self._tree.members), self._tree.strangers - self._tree.own
             self._background.start(lambda: self._measure(members, strangers))
 
+    def largest_stranger(self) -> int:
+        return max((size_bytes for size_bytes, _, _ in self._neighbours(self._tree.strangers)), default=0)
+
+    def _neighbours(self, strangers: set[int]) -> list[tuple[int, int, str]]:
+        """The size, PID and name of each large process that shares the limit, largest first."""
+        glances = ((pid, *self._tree.processes.glance(pid)) for pid in strangers)
+        large = ((size_bytes, pid, name) for pid, name, size_bytes in glances if size_bytes)
+        return sorted((n for n in large if self._cgroup in (None, read(f"/proc/{n[1]}/cgroup"))), reverse=True)
+
     def _measure(self, members: list[int], strangers: set[int]) -> None:
         processes = self._tree.processes
         files = max(filter(None, map(processes.open_files, members)), key=lambda f: f[0] / (f[1] or 1), default=None)
-        neighbours = [
-            {"pid": pid, "name": name, "bytes": size_bytes}
-            for pid in strangers
-            for name, size_bytes in [processes.glance(pid)]
-            if size_bytes and self._cgroup in (None, read(f"/proc/{pid}/cgroup"))
-        ]
         free_bytes = None
         with suppress(OSError):
             disk = os.statvfs(self._folder)
@@ -54,5 +57,7 @@ class Surroundings:
             disk_free_bytes=free_bytes,
             open_files=files and files[0],
             open_files_limit=files and files[1],
-            neighbours=sorted(neighbours, key=lambda neighbour: neighbour["bytes"], reverse=True)[:5],  # type: ignore[arg-type,return-value]
+            neighbours=[
+                {"pid": pid, "name": name, "bytes": size} for size, pid, name in self._neighbours(strangers)[:5]
+            ],
         )

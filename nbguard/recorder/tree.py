@@ -22,6 +22,8 @@ class Member:
         self.pid = pid
         self.status = status
         self.before = before
+        self.parent_pid = status.ppid  # at first sight: an orphan gets another
+        self.code: int | None = None
         self.born_s = time.monotonic()
         self.command = ""
         self.pidfd: int | None = None
@@ -155,6 +157,7 @@ class Tree:
 
     def _remove(self, member: Member, code: int | None) -> None:
         del self.members[member.pid]
+        member.code = code if code is not None or member.pidfd is None else reaped_code(member.pidfd)
         self.processes.forget(member.pid)
         self.changes += 1
         self._emit("death", pid=member.pid)

@@ -1,39 +1,55 @@
-"""Tells a restart that the user asked for from a crash.
+"""Tells a restart that the user asked for from a crash, and notes interrupts.
 
-Jupyter signals the kernel's whole process group before it restarts it; a crash touches the kernel alone. The witness
-is an idle process in that group, which waits on a pipe.
+Jupyter sends SIGINT to the kernel's whole process group before it restarts it, and then SIGTERM or SIGKILL unless the
+kernel exits by itself. A crash touches the kernel alone. The witness is an idle child in that group with every signal
+blocked. Linux marks a signal as pending when it is sent, so the answer does not depend on who gets to run.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import signal
 import time
 from contextlib import suppress
 
-from .procfs import parse_status, read
+from .procfs import read
+
+LOOK_EVERY_S = 0.25
+RESTART_S = 30  # Jupyter waits 5 s for a kernel to exit, unless it is configured otherwise
 
 
 class Witness:
-    def __init__(self) -> None:
-        self._pid: int | None = None
-        self._pipe: int | None = None
+    def __init__(self, pid: int, requests: int) -> None:
+        self.pid, self._requests = pid, requests
+        self._due_s = 0.0
+        self._interrupted_s = -RESTART_S - 1e9
+        self._clearing = False
 
-    def follow(self, pid: int) -> None:
-        if self._pipe is not None:
-            os.close(self._pipe)
-        self._pid, self._pipe = pid, None
-        with suppress(OSError):  # held, so that the kernel's death alone does not wake the witness
-            self._pipe = os.open(f"/proc/{pid}/fd/0", os.O_WRONLY | os.O_NONBLOCK)
+    def _pending(self) -> set[int]:
+        found = re.search(rb"ShdPnd:\s+(\w+)", read(f"/proc/{self.pid}/status"))
+        mask = int(found[1], 16) if found else 0
+        return {number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL) if mask >> (number - 1) & 1}
 
-    def saw_restart(self) -> bool:
-        """Ask as soon as the kernel is seen dead: an automatic restart will soon signal the group too."""
-        if self._pipe is None or self._asleep():
+    def saw_interrupt(self, urgent: bool) -> bool:
+        """True once for each."""
+        now_s = time.monotonic()
+        if now_s < self._due_s and not urgent:
             return False
-        time.sleep(0.03)
-        status = parse_status(read(f"/proc/{self._pid}/stat"))
-        # A restart begins with SIGINT. The code is lost where init has already reaped the witness.
-        return status is None or (status.dead and status.code != -signal.SIGKILL) or not (status.dead or self._asleep())
+        self._due_s = now_s + LOOK_EVERY_S
+        known, self._clearing = self._clearing, signal.SIGINT in self._pending()
+        if self._clearing:
+            self._interrupted_s = now_s
+            with suppress(OSError):
+                os.write(self._requests, b"\n")
+        return self._clearing and not known
 
-    def _asleep(self) -> bool:
-        return read(f"/proc/{self._pid}/stat").rpartition(b")")[2][:2] == b" S"
+    def saw_restart(self, kernel_code: int | None) -> bool:
+        """Ask as soon as the kernel is seen dead: an automatic restart will soon signal the group too."""
+        pending = self._pending()
+        interrupted = signal.SIGINT in pending or time.monotonic() - self._interrupted_s < RESTART_S
+        return interrupted and (bool(pending - {signal.SIGINT}) or kernel_code in (0, -signal.SIGINT))
+
+    def dismiss(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)

@@ -95,6 +95,7 @@ def list_runs() -> Page:
 
 
 def main(folder: str, log_descriptor: str | None = None) -> None:
+    folder = folders.locate(folder)
     report = open_report(folder)
     timeline = report.timelines[0]
     restarted = report.outcome == "interrupted"

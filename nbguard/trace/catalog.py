@@ -84,11 +84,12 @@ class SavedRun:
 
 def saved_runs(parent: Path | None = None) -> list[SavedRun]:
     """Every readable run, oldest first."""
-    runs = []
-    for trace in (parent or Path(folders.runs_folder())).glob(f"*/{folders.TRACE}"):
-        with suppress(NbguardError, OSError):
-            runs.append(SavedRun.open(trace))
-    return sorted(runs, key=lambda run: (run.recency, run.header.started))
+    runs, parent = {}, parent or Path(folders.runs_folder())
+    for place in (parent, *map(Path, folders.spare_parents(os.path.abspath(parent)))):  # a spare has the later copy
+        for trace in place.glob(f"*/{folders.TRACE}"):
+            with suppress(NbguardError, OSError):
+                runs[trace.parent.name] = SavedRun.open(trace)
+    return sorted(runs.values(), key=lambda run: (run.recency, run.header.started))
 
 
 def find(wanted: str | os.PathLike[str] | None) -> SavedRun:
@@ -98,8 +99,8 @@ def find(wanted: str | os.PathLike[str] | None) -> SavedRun:
             return runs[-1]
         raise NbguardError(f"no runs in {folders.runs_folder()}. Guard a cell with %%guard, or set NBGUARD_DIR")
     text = os.fspath(wanted)
-    for trace in (Path(text, folders.TRACE), Path(folders.runs_folder(), text, folders.TRACE)):
-        if os.path.exists(trace):
+    for home in (text, os.path.join(folders.runs_folder(), text)):
+        if os.path.exists(trace := Path(folders.locate(os.path.abspath(home)), folders.TRACE)):
             return SavedRun.open(trace)
     runs = saved_runs()
     if named := [run for run in runs if text in (run.header.name, run.header.job)]:
@@ -124,7 +125,4 @@ def prune(parent: Path) -> None:
         recent_job = run.header.job and time.time() - run.modified < KEEP_JOBS_S
         over = count > KEEP_RUNS or total_bytes > KEEP_BYTES
         if over and ours and not (recent_job or run.running or run.unseen_death):
-            with suppress(OSError):
-                for name in folders.OWN_FILES:
-                    (run.folder / name).unlink(missing_ok=True)
-                run.folder.rmdir()
+            folders.remove_run_folder(run.folder)

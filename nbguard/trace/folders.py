@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import time
+import zlib
 from contextlib import suppress
-
-from .writer import open_private
 
 TRACE, SEEN = "trace.jsonl", "seen"
 REPORT_HTML, REPORT_TEXT, VERDICT = "report.html", "report.txt", "verdict.html"
 OWN_FILES = (SEEN, REPORT_HTML, REPORT_TEXT, VERDICT, TRACE + ".new", TRACE)
 SCRATCH_PREFIX = "nbguard-scratch-"
+SPARE_ROOTS = ("/tmp", "/var/tmp", "/dev/shm")  # fixed, since a restarted kernel may have another TMPDIR
 KEEP_RUNS = 100
 KEEP_BYTES = 500 << 20
 _pinned: list[str] = []
@@ -28,16 +28,61 @@ def pin_runs_folder() -> None:
         _pinned.append(os.path.abspath("nbguard-runs"))
 
 
-def create_run_folder() -> str:
-    parent = runs_folder()
+def open_private(path: str, flags: int) -> int:
+    """An opener for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
+def new_run_folder() -> str:
+    return os.path.join(runs_folder(), f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+
+
+def make_run_folder(folder: str) -> None:
+    parent = os.path.dirname(folder)
     os.makedirs(parent, mode=0o700, exist_ok=True)
-    folder = os.path.join(parent, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
-    os.mkdir(folder, 0o700)
+    if os.path.dirname(parent) in SPARE_ROOTS and os.path.basename(parent).startswith("nbguard-spare-"):
+        _check_is_own(parent)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
     # NBGUARD_DIR may be a folder with the user's own files, which git must go on seeing.
     if all(is_run_id(name) for name in os.listdir(parent)):
         with suppress(OSError), open(os.path.join(parent, ".gitignore"), "x") as file:
             file.write("*\n")
-    return folder
+
+
+def remove_run_folder(folder: str | os.PathLike[str]) -> None:
+    """Only the files that nbguard wrote."""
+    with suppress(OSError):
+        for name in OWN_FILES:
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(folder, name))
+        os.rmdir(folder)
+
+
+def _check_is_own(spare: str) -> None:
+    if os.lstat(spare).st_uid != os.geteuid():
+        raise PermissionError(f"{spare} belongs to another user")
+
+
+def spare_parents(parent: str) -> list[str]:
+    """Where the runs of a full or read-only runs folder go."""
+    spares = []
+    for root in SPARE_ROOTS:
+        spare = os.path.join(root, f"nbguard-spare-{os.geteuid()}-{zlib.crc32(os.fsencode(parent)):08x}")
+        with suppress(PermissionError):
+            with suppress(FileNotFoundError):
+                _check_is_own(spare)
+            spares.append(spare)
+    return spares
+
+
+def spare_folders(home: str) -> list[str]:
+    parent, name = os.path.split(home)
+    return [os.path.join(spare, name) for spare in spare_parents(parent)]
+
+
+def locate(home: str) -> str:
+    """The folder that has the run's whole trace."""
+    return next((spare for spare in spare_folders(home) if os.path.exists(os.path.join(spare, TRACE))), home)
 
 
 def is_run_id(name: str) -> bool:

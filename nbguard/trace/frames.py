@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import linecache
 import os
 import re
@@ -9,6 +10,9 @@ import sys
 from collections.abc import Iterable
 from functools import lru_cache
 
+from .descriptors import read_whole
+
+MAX_SOURCE_BYTES = 1 << 20
 IMPORTING, DATA, MODEL, OPTIMIZER = "importing", "loading data", "loading the model", "optimizer set-up"
 TRAINING, EVALUATION, CHECKPOINT = "training", "evaluation", "checkpoint"
 
@@ -76,11 +80,23 @@ def phase_of(stack: Iterable[tuple[str, str]]) -> str | None:
     return _MARKS[first][2] if first < len(_MARKS) else None
 
 
+def source_lines(file: str) -> list[str]:
+    """A cell's lines or a file's. linecache would open the file under a number that the program may want."""
+    cached = linecache.cache.get(file, ())
+    return cached[2] if len(cached) == 4 else _file_lines(file)
+
+
+@lru_cache(maxsize=32)
+def _file_lines(file: str) -> list[str]:
+    return io.StringIO(read_whole(file, MAX_SOURCE_BYTES).decode("utf-8-sig", "replace"), None).readlines()
+
+
 def describe(file: str, line: int, function: str) -> dict[str, object]:
     """A frame as the trace holds it. Only the user's own lines carry their source."""
     if not is_user_file(file):
         return {"file": file, "line": line, "function": function}
-    source = linecache.getline(file, line).strip()[:500]
+    lines = source_lines(file)
+    source = lines[line - 1].strip()[:500] if 0 < line <= len(lines) else ""
     return {"file": file, "line": line, "function": function, "source": source, "user": True}
 
 

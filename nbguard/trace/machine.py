@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
+
+from . import descriptors
 
 
 def boot_id() -> str:
@@ -22,13 +25,18 @@ def host_name() -> str:
 def start_time(pid: int) -> float | None:
     """A number that tells this process from others with its PID. None once it has died."""
     if os.path.exists("/proc/self/stat"):
-        with suppress(OSError, IndexError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-            return None if fields[0] in b"ZX" else float(fields[19])
-        return None
+        fields = descriptors.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        return None if len(fields) < 20 or fields[0] in b"ZX" else float(fields[19])
     import psutil
 
     with suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
     return None
+
+
+def moment() -> tuple[float, int]:
+    """Now, to compare with a process's start time and PID. Start times are coarse; within one, PIDs give the order."""
+    if newest := descriptors.read("/proc/loadavg").split()[-1:]:
+        return float(int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))), int(newest[0])
+    return time.time(), 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import re
@@ -17,12 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NbguardError
+from .descriptors import LastingReader
 from .privacy import printable
 from .records import KINDS, Header, Record
 from .thinning import MARK
 from .writer import FORMAT
 
-MAX_FILE_BYTES = 256 << 20
+MAX_FILE_BYTES = 2 << 30
 MAX_LINE_BYTES = 4 << 20
 MAX_NESTING = 32
 _Check = Callable[[Any], Any]
@@ -89,17 +91,22 @@ def _too_deep(line: bytes) -> bool:
     return any(depth > MAX_NESTING for depth in accumulate(1 if byte in b"[{" else -1 for byte in brackets))
 
 
+def _open(path: Path) -> io.BufferedReader:
+    return io.BufferedReader(LastingReader(path), 64 << 10)  # the live view reads inside the guarded program
+
+
 class TraceReader:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damaged_lines = 0
+        self._last_line = b""
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise NbguardError(f"{path} is not a file")
             if status.st_size > MAX_FILE_BYTES:
                 raise NbguardError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a trace")
-            self._file = path.open("rb")
+            self._file = _open(path)
         except OSError as error:
             raise NbguardError(f"cannot read {path}: {error.strerror}") from None
         try:
@@ -135,11 +142,24 @@ class TraceReader:
         replaced = self._was_replaced()
         yield from self._drain()
         if replaced:
-            self._file.close()
-            self._file = self.path.open("rb")
-            while (line := self._line()) and not line.startswith(MARK):  # all before the mark has been read
-                pass
+            self._resume_in(_open(self.path))
             yield from self._drain()
+
+    def move_to(self, path: Path) -> None:
+        """The next read goes on in this copy of the trace."""
+        self.path = path
+
+    def _resume_in(self, file: io.BufferedReader) -> None:
+        """A copy has each line where it was. A thinned trace marks the end of what has been read."""
+        position = self._file.tell()
+        self._file.close()
+        self._file = file
+        file.seek(position - len(self._last_line))
+        if file.read(len(self._last_line)) != self._last_line:
+            file.seek(0)
+            while (line := self._line()) and not line.startswith(MARK):
+                pass
+            self._last_line = line
 
     def _was_replaced(self) -> bool:
         try:
@@ -149,6 +169,7 @@ class TraceReader:
 
     def _drain(self) -> Iterator[Record]:
         while (line := self._line()).endswith(b"\n"):
+            self._last_line = line
             try:
                 if record := parse(line):
                     yield record

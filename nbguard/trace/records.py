@@ -81,6 +81,24 @@ class Limit(Record):
     swap_bytes: int = 0
     counter: str | None = None  # whose OOM kills are counted: "cgroup" or "host"
     shm_bytes: int | None = None
+    throttles: bool = False  # it is memory.high, above which Linux slows the run and kills nothing
+    kills_group: bool = False  # memory.oom.group: an OOM kill takes every process
+    overruled_bytes: int | None = None  # a --limit that left more room than this one
+
+
+@dataclass
+class Gap(Record):
+    """Nothing was sampled from `since` until now."""
+
+    since: float = 0.0
+
+
+@dataclass
+class Skipped(Record):
+    """Records of one kind came faster than a trace can keep them."""
+
+    kind: str = ""
+    count: int = 0
 
 
 @dataclass
@@ -147,9 +165,30 @@ class Output(Record):
 
 
 @dataclass
+class Command(Record):
+    """A `!` line has ended."""
+
+    text: str = ""
+    code: int = 0
+    began: float = 0.0
+
+
+@dataclass
+class Interrupt(Record):
+    """Jupyter sent SIGINT to the kernel's process group."""
+
+
+@dataclass
 class Rescue(Record):
     how: str = "stopped"  # or "refused", "trainer"
     stopped: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Callback(Record):
+    """The user's `on_danger` raised this."""
+
+    error: str = ""
 
 
 @dataclass
@@ -196,11 +235,20 @@ class Exit(ProcessRecord):
 
 
 @dataclass
+class Received(ProcessRecord):
+    """The process's parent has read its failed status, under this line of the user's code."""
+
+    by: int = 0
+    frame: Frame | None = None
+
+
+@dataclass
 class Identity(ProcessRecord):
     role: str | None = None
     rank: int | None = None
     local_ranks: int | None = None
     start_method: str | None = None
+    managed: bool | None = None  # a library started it, and passes its failure on to the user's code
 
 
 @dataclass
@@ -221,7 +269,7 @@ class Compiles(ProcessRecord):
 
 @dataclass
 class Growth(ProcessRecord):
-    """Anonymous memory that a line gained or lost since the last such record."""
+    """Memory that a line gained or lost since the last such record."""
 
     frame: Frame | None = None
     bytes: int = 0

@@ -1,6 +1,7 @@
-"""The local file through which the kernel and its workers pass records to the recorder.
+"""The file through which the kernel and its workers pass records to the recorder.
 
-Appending to it never waits for the recorder or for a slow run folder, and what was appended outlives its writer.
+Appending to it never waits for the recorder or for a slow run folder, and what was appended outlives its writer. On
+Linux it is a memory file of the recorder's, reached through /proc, so no full or emptied folder can lose a record.
 """
 
 from __future__ import annotations
@@ -8,13 +9,10 @@ from __future__ import annotations
 import json
 import os
 import time
-from contextlib import suppress
 
-FILE = "events"
-RESCUE_FILE = "rescue"
+from . import descriptors
+
 VARIABLE = "NBGUARD_PROBE"
-# The recorder's exit codes. After a quiet run, `nbguard run` need not load the code that makes reports.
-QUIET, UNWRITTEN, NOTABLE = 0, 2, 3
 
 
 def fault_file(scratch: str, pid: int) -> str:
@@ -22,32 +20,31 @@ def fault_file(scratch: str, pid: int) -> str:
 
 
 class Spool:
-    def __init__(self, scratch: str, origin_s: float) -> None:
-        self.scratch = scratch
+    def __init__(self, path: str, inode: int, scratch: str, origin_s: float) -> None:
+        self.path, self._inode = path, inode
+        self.scratch = scratch  # a temporary folder for the stacks of crashed processes
         self.origin_s = origin_s  # time.monotonic() at the run's start; every process reads the same clock
-        self.path = os.path.join(scratch, FILE)
 
     @classmethod
     def from_token(cls, token: str) -> Spool:
-        origin, scratch = token.split(":", 1)
-        return cls(scratch, float(origin))
+        origin, inode, path, scratch = token.split("|", 3)
+        return cls(path, int(inode), scratch, float(origin))
 
     @property
     def token(self) -> str:
-        return f"{self.origin_s}:{self.scratch}"
+        return f"{self.origin_s}|{self._inode}|{self.path}|{self.scratch}"
 
     def now(self) -> float:
         return round(time.monotonic() - self.origin_s, 4)
 
     def exists(self) -> bool:
-        return os.path.exists(self.path)
+        """False once the run is over, also if another process has the recorder's PID by then."""
+        try:
+            return os.stat(self.path).st_ino == self._inode
+        except (FileNotFoundError, PermissionError, ProcessLookupError):
+            return False
 
-    def write(self, kind: str, **fields: object) -> None:
-        # Opened anew each time: a descriptor kept here could be closed and reused by the user's code.
-        with suppress(OSError):
-            line = json.dumps({"k": kind, "t": self.now(), **fields}, default=str).encode() + b"\n"
-            descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
-            try:
-                os.write(descriptor, line)
-            finally:
-                os.close(descriptor)
+    def write(self, kind: str, /, **fields: object) -> bool:
+        # The first newline ends the line of a writer that was killed halfway.
+        line = "\n" + json.dumps({"k": kind, "t": self.now(), **fields}, default=str) + "\n"
+        return self.exists() and descriptors.append(self.path, line.encode())

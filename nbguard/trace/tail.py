@@ -12,6 +12,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from .descriptors import raised
+from .threads import QuietThread
+
 TAIL_BYTES = 16 << 10
 _CHUNK_BYTES = 64 << 10
 _RESET_BYTES = 1 << 20
@@ -29,33 +32,36 @@ def as_text(tail: bytes) -> str:
     return whole.decode(errors="replace")
 
 
+def _ready(descriptor: int, event: int, timeout_ms: int | None = None) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(timeout_ms))
+
+
 def read_tail(store: int, pipe: int) -> str:
     """What a dead process's relay had kept, and what it had not yet taken."""
     tail = b""
     with suppress(OSError):
         tail = file_tail(store)
-        if select.select([pipe], [], [], 0)[0]:
+        if _ready(pipe, select.POLLIN, timeout_ms=0):
             tail += os.read(pipe, _CHUNK_BYTES)
     return as_text(tail)
 
 
 class Relay:
     def __init__(self, target: int) -> None:
-        self.store = os.memfd_create("nbguard-tail")
-        self.source, self.inlet = os.pipe()
-        self.target = os.dup(target)
+        self.store = raised(os.memfd_create("nbguard-tail"))
+        self.source, self.inlet = map(raised, os.pipe())
+        self.target = raised(os.dup(target))
         self._lock = threading.Lock()
         self._size = 0
         self._text: str | None = None
-        self._thread = threading.Thread(target=self._run, name="nbguard-relay", daemon=True)
-        self._thread.start()
+        self._thread = QuietThread(self._run)
 
     def _run(self) -> None:
         """Lasts until every writer has closed the pipe, which a background process may do long after the run."""
-        poll = select.poll()
-        poll.register(self.source, select.POLLIN)
         try:
-            while poll.poll() and self._pass_on():
+            while _ready(self.source, select.POLLIN) and self._pass_on():
                 pass
         finally:
             with self._lock:
@@ -79,7 +85,7 @@ class Relay:
             more = bool(data)
             try:
                 while data:
-                    select.select([], [self.target], [])
+                    _ready(self.target, select.POLLOUT)
                     with suppress(BlockingIOError):
                         data = data[os.write(self.target, data) :]
             except OSError:

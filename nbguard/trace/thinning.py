@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from .writer import encode, open_private
+from .folders import open_private
+from .writer import encode
 
 INTACT_S = 180
 SAMPLE_BUCKETS = 600
 EVENT_BUCKETS = 60
 MARK = b'{"k":"thinned"'
-_PERIODIC = {"step", "phase", "stack", "system", "compiles", "device", "holders", "statement"}
-_LIFE = {"birth", "exec", "death", "exit", "identity", "settings", "signal", "growth", *_PERIODIC}
+_PERIODIC = {"step", "phase", "stack", "system", "compiles", "device", "holders", "statement", "command", "skipped"}
+_LIFE = {"birth", "exec", "death", "exit", "received", "identity", "settings", "signal", "growth", *_PERIODIC}
 _SAMPLE = re.compile(rb'{"k":"sample","t":([\d.]+),"used":(\d+),"shm":(\d+),"p":(?=\[)')
 
 
@@ -36,6 +37,10 @@ def _row(row: bytes | list[int] | None) -> list[int]:
     with suppress(ValueError):
         return json.loads(row) if isinstance(row, bytes) else row or []
     return []
+
+
+def _is_periodic(record: dict[str, Any]) -> bool:
+    return record["k"] in _PERIODIC or (record["k"] == "error" and not record.get("fatal", True))
 
 
 class _Survey:
@@ -69,7 +74,7 @@ class _Survey:
             self._note_sample(number, record)
         elif kind == "death" and pid in self._born and t - self._born[pid][1] < self.cutoff_s / EVENT_BUCKETS:
             self.brief.add(self._born[pid][0])
-        elif kind in _PERIODIC:
+        elif _is_periodic(record):
             self.last[self.slot(record)] = number
         elif kind == "growth":
             total = self.growth.setdefault(self.slot(record), {**record, "bytes": 0, "visits": 0, "read_bytes": 0})
@@ -92,7 +97,7 @@ class _Survey:
         if record["k"] == "growth":
             line = str(record.get("frame")), record.get("phase"), bool(record.get("visits"))
             return record["pid"], bucket // 6, *line
-        return record["k"], record.get("pid"), record.get("name"), bucket
+        return record["k"], record.get("pid"), record.get("name") or record.get("kind"), bucket
 
 
 def thin(path: str, now_s: float) -> None:
@@ -131,7 +136,7 @@ def _kept(path: str, survey: _Survey) -> Iterator[bytes]:
         elif old and kind == "growth":
             if total := survey.growth.pop(survey.slot(record), None):
                 yield encode(total)
-        elif not (old and kind in _PERIODIC) or number in wanted:
+        elif not (old and _is_periodic(record)) or number in wanted:
             yield line
     peaks = {pid: peak for pid, peak in survey.peaks.items() if int(pid) not in dropped}
     yield encode({"k": "thinned", "t": survey.cutoff_s, "peaks": peaks})

@@ -1,0 +1,114 @@
+"""Which earlier cells a cell depends on: those that make or change the names that it uses, and so on back."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from .syntax import parse
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_CODE_MAGICS = ("time", "timeit", "capture", "prun", "guard")
+
+
+class _Statement(NamedTuple):
+    reads: frozenset[str]
+    makes: frozenset[str]  # binds or deletes
+    changes: frozenset[str]  # assigns into, calls a method of, or passes to a call for its effect
+    imports: frozenset[str]
+    defines: bool  # what it reads is looked up when it is called, so perhaps in a later cell
+
+
+def _root(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call | ast.Starred):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _top_level(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes that run with the statement, and bind its cell's names."""
+    yield node
+    if not isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.comprehension)):
+        for child in ast.iter_child_nodes(node):
+            yield from _top_level(child)
+
+
+def _reads(node: ast.AST) -> set[str]:
+    """The global names that it loads."""
+    if isinstance(node, ast.Name):
+        return set() if isinstance(node.ctx, ast.Store) else {node.id}
+    names = {name for child in ast.iter_child_nodes(node) for name in _reads(child)}
+    if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+        names.add(node.target.id)
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        inner = list(ast.walk(node))
+        names -= {n.id for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        names -= {n.arg for n in inner if isinstance(n, ast.arg)}
+        names |= {name for n in inner if isinstance(n, ast.Global) for name in n.names}
+        names |= {name for default in node.args.defaults for name in _reads(default)}
+    return names
+
+
+def _describe(statement: ast.stmt) -> _Statement:
+    makes, changes, imports = set[str | None](), set[str | None](), set[str | None]()
+    for node in _top_level(statement):
+        match node:
+            case ast.Name(name, ast.Store() | ast.Del()):
+                makes.add(name)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                makes |= {name, *(n for inner in ast.walk(node) if isinstance(inner, ast.Global) for n in inner.names)}
+            case ast.alias(name, alias):
+                imports.add(alias or name.partition(".")[0])
+            case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+                changes.add(_root(node))
+            case ast.Expr(ast.Call(function, arguments)) if _root(function) not in vars(builtins):
+                changes |= {_root(function) if isinstance(function, ast.Attribute) else None, *map(_root, arguments)}
+    defines = any(isinstance(node, (*_DEFINITIONS, ast.Lambda)) for node in _top_level(statement))
+    names = (frozenset(filter(None, found)) for found in (makes | imports, changes, imports))
+    return _Statement(frozenset(_reads(statement)), *names, defines)  # type: ignore[call-arg,arg-type]
+
+
+@lru_cache(maxsize=1024)
+def _statements(text: str) -> tuple[_Statement, ...]:
+    """Also of the code inside `%time` and the like, which IPython has turned into a string."""
+    found: list[_Statement] = []
+    for node in parse(text).body:
+        found.append(_describe(node))
+        for call in ast.walk(node):
+            match call:
+                case ast.Call(ast.Attribute(attr="run_cell_magic" | "run_line_magic"), [ast.Constant(magic), *rest]):
+                    code = rest[-1] if rest and magic in _CODE_MAGICS else None
+                    if isinstance(code, ast.Constant) and isinstance(code.value, str):
+                        found += _statements(re.sub(r"\A\s*%%.*", "", code.value))
+    return tuple(found)
+
+
+def cells_needed(cell: str, earlier: Sequence[str]) -> list[int]:
+    """Positions in `earlier`. A cell that only uses or configures the same library, as a login does, is left out."""
+    cells = [_statements(text) for text in earlier]
+    libraries = {name for statements in cells for statement in statements for name in statement.imports}
+    last_import = {name: index for index, statements in enumerate(cells) for s in statements for name in s.imports}
+    wanted: dict[str, int] = {}  # each name, with the last cell whose doings with it matter
+    bound: set[str] = set()
+    for statement in _statements(cell):
+        wanted |= dict.fromkeys(statement.reads - bound, sys.maxsize)
+        bound |= statement.imports
+    needed: set[tuple[int, int]] = set()
+    count = -1
+    while len(needed) > count:
+        count = len(needed)
+        for index, statements in reversed(list(enumerate(cells))):
+            for position, statement in reversed(list(enumerate(statements))):
+                names = (statement.makes - statement.imports) | (statement.changes - libraries)
+                names |= {name for name in statement.imports if last_import[name] == index}
+                if (index, position) not in needed and any(wanted.get(name, -1) >= index for name in names):
+                    needed.add((index, position))
+                    until = sys.maxsize if statement.defines or statement.imports else index
+                    for name in statement.reads:
+                        wanted[name] = max(wanted.get(name, -1), sys.maxsize if name in libraries else until)
+    return sorted({index for index, _ in needed})

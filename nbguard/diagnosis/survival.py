@@ -1,0 +1,151 @@
+"""Which failures the run went on from, and which fail a run whose own code ended well.
+
+A status that the run's code received, and went on from, is no failure. Nobody reads that of a `!` line, or of a
+`Process` that is only joined. An OOM kill always counts.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from ..trace import records as r
+from . import failures, syntax
+from .blame import text_of, user_frame
+from .failures import AFTERMATH_S, CRASHES, Ending
+from .timeline import Process, Timeline
+
+AT_ONCE_S = 5
+_STATUS = re.compile(r"returncode|exitcode|_exit_code|\b(wait|poll|call|system|waitpid|wait4)\(")
+_SHELL_TESTS = re.compile(r"\|\||\$\?|(^|[;&]\s*)(if|while|until)\s")
+_SHELL_SIGNALS = re.compile(r"\b(timeout|p?kill|killall)\b")
+
+
+def _is_worker(process: Process) -> bool:
+    """Started by multiprocessing, as against a subprocess."""
+    return process.identity.start_method is not None
+
+
+def _depends_on_status(timeline: Timeline, error: r.Error) -> bool:
+    """Whether the line that raised, a condition around it, or a value that they use reads an exit status."""
+    frame = user_frame(error.frames)
+    text = text_of(timeline, frame) if frame else ""
+    around = syntax.enclosing(text, frame.line) if frame else []
+    parts: list[ast.AST] = [*around[-1:], *(node.test for node in around if isinstance(node, ast.If))]
+    assignments = [node for node in ast.walk(syntax.parse(text)) if isinstance(node, ast.Assign)]
+    for _ in range(2):
+        used = {node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)}
+        parts += [node for node in assignments if any(getattr(target, "id", None) in used for target in node.targets)]
+    deliberate = bool(around) and (isinstance(around[-1], ast.Assert | ast.Raise) or failures.follows_another(error))
+    return deliberate and any(_STATUS.search(ast.unparse(part)) for part in parts)
+
+
+class Survival:
+    def __init__(self, timeline: Timeline, endings: list[Ending]) -> None:
+        self._timeline, self._endings = timeline, endings
+        self._ending_of = {ending.process: ending for ending in endings}
+        self._last_failure_born: dict[Process | None, float] = {}
+        for process in timeline.processes:
+            ending = self._ending_of.get(process)
+            if (ending and not ending.weak) or (
+                process.received and not _is_worker(process) and (process.code or 0) > 0
+            ):
+                parent = self._parent(process)
+                self._last_failure_born[parent] = max(process.born_s, self._last_failure_born.get(parent, 0))
+
+    def _parent(self, process: Process) -> Process | None:
+        parent = process.parent or (self._timeline.by_pid.get(process.received.by) if process.received else None)
+        served = parent and _is_worker(process) and process.identity.start_method == "forkserver"
+        return parent.parent or parent if parent and served else parent
+
+    def deciding(self) -> list[Ending]:
+        """The endings that may have ended the run, in their order."""
+        kept = {ending for ending in self._endings if not self._went_on(ending.process)}
+        died = any(ending.signal and not ending.weak for ending in kept)
+        return [ending for ending in self._endings if ending in kept or (ending.oom and not died)]
+
+    def _went_on(self, process: Process, in_line: bool = False) -> bool:
+        """Whether the process's parent, or one further up, carried on. `in_line` stops at a `!` line's own shell."""
+        for _ in range(30):
+            parent = self._parent(process)
+            if parent is None or process.is_root or (in_line and (parent.is_root or _is_lines_shell(parent))):
+                break
+            if self._parent_went_on(process, parent):
+                return True
+            process = parent
+        return False
+
+    def _parent_went_on(self, process: Process, parent: Process) -> bool:
+        ending, after = self._ending_of.get(process), self._ending_of.get(parent)
+        if parent.code == 0 and not parent.is_root:
+            return True
+        if ending and not ending.oom and self._last_failure_born.get(parent, 0) > (process.ended_s or ending.t + 1e9):
+            return True  # it started another, whose failure is the later word
+        if parent.role == "other" or self._is_unread(process):
+            return False
+        if after and after.error:
+            return not self._follows(after.error, process)
+        if after and (after.oom or after.signal in CRASHES):
+            return not _is_worker(process) or process.received is not None
+        if after and not after.signal:
+            return after.t - (process.ended_s or after.t) > AFTERMATH_S
+        # A pool waits for ever for a lost task, and a launcher takes its time.
+        return bool(process.received and process.received.frame) or not (
+            _is_worker(process) or process.rank is not None
+        )
+
+    @staticmethod
+    def _is_unread(process: Process) -> bool:
+        return _is_worker(process) and not process.identity.managed and process.received is None
+
+    def _follows(self, error: r.Error, child: Process) -> bool:
+        """Whether a parent's exception is its reaction to this child's end."""
+        ending, received, frame = self._ending_of.get(child), child.received, user_frame(error.frames)
+        late_s = error.t - (received.t if received else child.ended_s or error.t)
+        quoted = (
+            ending and ending.error and (not ending.error.fatal or failures.error_text(ending.error) in error.message)
+        )
+        if quoted or _depends_on_status(self._timeline, error):
+            return True
+        relayed = failures.follows_another(error) or failures.caused_by_another(error)
+        if received and received.frame and frame:
+            same_line = (frame.file, frame.line) == (received.frame.file, received.frame.line)
+            return (same_line and (relayed or late_s < AT_ONCE_S)) or (relayed and _is_worker(child))
+        from_library = not (error.frames and error.frames[0].user) and (_is_worker(child) or child.rank is not None)
+        return (relayed and _is_worker(child)) or ((relayed or from_library) and late_s < AFTERMATH_S)
+
+    def after_clean_end(self) -> list[Ending] | None:
+        """The endings behind a failure that no exception told of, or None. A `!` line may fail without any."""
+        strong = [ending for ending in self._endings if not ending.weak and not ending.process.is_root]
+        for ending in strong:
+            unread = self._is_unread(ending.process) and self._parent(ending.process) is self._timeline.root
+            if ending.oom or (unread and ending.process.role != "other"):
+                return [ending]
+        cell = self._timeline.cell
+        lines = () if cell and "_exit_code" in cell.text else self._timeline.shell_lines
+        return next((found for line in lines if (found := self._line_failure(line)) is not None), None)
+
+    def _line_failure(self, line: r.Command) -> list[Ending] | None:
+        if line.code in (130, -2) or (not line.code and _SHELL_TESTS.search(line.text)):
+            return None
+        born = [process for process in self._timeline.processes if line.began <= process.born_s <= line.t]
+        sends = any(
+            _SHELL_SIGNALS.search(text) for text in [line.text, *(p.command for p in born if p.role == "other")]
+        )
+        fatal = CRASHES if sends else (*CRASHES, "SIGKILL", "SIGTERM")
+        during = [self._ending_of[p] for p in born if p in self._ending_of and not self._went_on(p, in_line=True)]
+        for ending in during:
+            crashed = ending.signal in fatal and not failures.was_stopped_by_run(ending.process, ending.signal)
+            raised = ending.error and ending.process.code != 0 and ending.error.type != "BrokenPipeError"
+            if raised or (crashed and (line.code or ending.signal != "SIGTERM")):
+                return during
+        if failures.signal_name(-line.code if line.code < 0 else line.code - 128) in fatal:
+            return during
+        # An interpreter that ignores PYTHONPATH has no probe to record its exception.
+        unprobed = any(failures.ran_python(process) and not process.probed and process.code for process in born)
+        printed = (output.text for output in self._timeline.outputs if output.began == line.began)
+        return during if unprobed and any("Traceback (most recent call last)" in text for text in printed) else None
+
+
+def _is_lines_shell(process: Process) -> bool:
+    return process.role == "other" and " -c " in process.command and bool(process.parent and process.parent.is_root)

@@ -1,0 +1,153 @@
+"""Has one huge allocation fail, in place of killing the kernel. Python cannot be interrupted inside a C call.
+
+RLIMIT_DATA follows the headroom. But it counts address space, also that which will never be RAM: private file
+mappings, thread stacks, libraries, and arrays that stay untouched. So the ceiling gives way wherever those are made.
+"""
+
+from __future__ import annotations
+
+import dis
+import os
+import resource
+import threading
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from ..probes.inspection import attributes, imported
+from ..probes.ledger import sizes
+from ..probes.patches import Patches
+from ..probes.reach import Scope, reachable
+from ..trace import ceilings
+from ..units import MIB
+
+# Module, class and function. There is no ceiling during a call, and a child that it starts inherits none.
+_RESERVING = (
+    ("threading", "Thread", "start"),
+    ("subprocess", "Popen", "__init__"),
+    ("ctypes", "CDLL", "__init__"),
+    ("importlib.machinery", "ExtensionFileLoader", "create_module"),
+    ("importlib.machinery", "ExtensionFileLoader", "exec_module"),
+    ("numpy", "memmap", "__new__"),
+    ("torch.storage", "UntypedStorage", "from_file"),  # safetensors, and torch.load(mmap=True)
+)
+# These cannot be wrapped unnoticed. There is no ceiling during a statement whose own code can reach one.
+_RESERVING_BUILTINS = {"mmap": ("mmap",), "numpy": ("zeros", "empty", "empty_like"), "torch": ("empty", "from_file")}
+_GLOBAL_LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
+_CORES = os.cpu_count() or 1
+
+
+def _thread_room_bytes() -> int:
+    """For the pool that a native library starts unannounced. JAX's CPU backend starts 4 threads for each core."""
+    stack_bytes = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    return (8 + 4 * _CORES) * (stack_bytes if stack_bytes > 0 else 8 * MIB)
+
+
+def _reserves(code: CodeType, namespace: dict[str, Any]) -> bool:
+    functions = {id(imported(module, name)) for module, names in _RESERVING_BUILTINS.items() for name in names}
+    if any(id(dict.get(namespace, name)) in functions - {id(None)} for name in code.co_names):
+        return True
+    wanted = {name for names in _RESERVING_BUILTINS.values() for name in names}
+    owner = None
+    for instruction in dis.get_instructions(code) if wanted & set(code.co_names) else ():
+        # torch.zeros fills what it takes, and df.empty is a flag. A name that is not bound yet may be anything.
+        names = wanted if owner is None else _RESERVING_BUILTINS.get(attributes(owner).get("__name__", ""), ())
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and instruction.argval in names:
+            return True
+        owner = dict.get(namespace, instruction.argval) if instruction.opname in _GLOBAL_LOADS else None
+    return False
+
+
+def lift(original: int) -> None:
+    """Remove a ceiling of nbguard's. One that the program has set stays."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if ceilings.mark_of(soft):
+        with suppress(ValueError):  # the program has lowered the hard limit
+            resource.setrlimit(resource.RLIMIT_DATA, (original, hard))
+
+
+class Ceiling:
+    def __init__(self) -> None:
+        self._original, self._pid = resource.getrlimit(resource.RLIMIT_DATA)[0], os.getpid()
+        self._lock = threading.RLock()
+        self._patches = Patches()
+        self._unhooked = list(_RESERVING)
+        self._share_bytes: int | None = None
+        self._passes = 0  # calls in progress that must have no ceiling
+        self._wanted = False
+        self._patches.observe(SourceFileLoader, "create_module", lambda *_: self._hook_new_imports())
+        self._hook_new_imports()
+        _standing[:] = [self]
+
+    def _hook_new_imports(self) -> None:
+        for hook in list(self._unhooked):
+            module, owner, name = hook
+            if (kind := imported(module, owner)) is not None and hook in self._unhooked:
+                self._unhooked.remove(hook)
+                self._patches.surround(kind, name, self.give_way, finally_=self.resume)
+
+    def set_share(self, share_bytes: int | None) -> None:
+        """How much RAM this process may hold; None if that is not known."""
+        self._share_bytes = share_bytes
+        self._apply()
+
+    def expect(self, scope: Scope | None) -> None:
+        self._hook_new_imports()
+        self._wanted = scope is None or not any(_reserves(*found) for found in reachable([scope]))
+        self._apply()
+
+    def remove(self) -> None:
+        with self._lock:
+            self._wanted = False
+            lift(self._original)
+
+    def give_way(self, *_: object, **__: object) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._passes += 1
+                lift(self._original)
+
+    def resume(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._passes = max(0, self._passes - 1)
+                self._apply()
+
+    @property
+    def stands(self) -> bool:
+        return ceilings.mark_of(resource.getrlimit(resource.RLIMIT_DATA)[0]) is not None
+
+    def _apply(self) -> None:
+        with self._lock:
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            if soft != self._original and ceilings.mark_of(soft) != ceilings.STANDING:
+                return  # the program's own, or the recorder's clamp
+            anon_bytes, _, reserved_bytes = sizes()
+            if self._passes or not (self._wanted and self._share_bytes and anon_bytes):
+                lift(self._original)
+                return
+            allowance_bytes = max(self._share_bytes - anon_bytes, _thread_room_bytes())
+            ceiling = ceilings.marked(reserved_bytes + allowance_bytes, ceilings.STANDING)
+            if self._original == resource.RLIM_INFINITY or ceiling < self._original:
+                resource.setrlimit(resource.RLIMIT_DATA, (ceiling, hard))
+
+    def close(self) -> None:
+        _standing.clear()
+        self._patches.undo()
+        self.remove()
+
+    def forked(self) -> None:
+        self._patches.undo()
+        lift(self._original)
+
+
+_standing: list[Ceiling] = []
+
+
+def _in_child() -> None:
+    while _standing:
+        _standing.pop().forked()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -1,0 +1,90 @@
+"""What guarded code runs in, and where its frames go. These serve a plain script; notebook/ has IPython's."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..diagnosis.timeline import Timeline
+from ..diagnosis.verdict import Forecast, Verdict
+from ..probes.probe import Probe
+from ..probes.reach import Scope
+from ..report import live
+from ..report.model import Report
+from .recording import Recording
+
+
+class View:
+    """The text view. On a terminal it adds a line now and then, since it cannot redraw among the user's output."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+        self._shown_s = time.monotonic()
+        self._shown_share = 0.0
+        self._warned = False
+
+    def open(self, timeline: Timeline) -> None:
+        """Show the first frame, before the guarded code runs."""
+
+    def calm(self, timeline: Timeline, forecast: Forecast | None) -> None:
+        share = timeline.points[-1].used_bytes / (timeline.limit_bytes or 1)
+        waited_s = time.monotonic() - self._shown_s
+        if waited_s > 60 or (waited_s > 1 and abs(share - self._shown_share) > 0.1):
+            self._shown_s, self._shown_share = time.monotonic(), share
+            print(live.line(timeline, forecast), file=self._stream, flush=True)
+
+    def danger(self, report: Report) -> None:
+        if not self._warned:
+            self._warned = True
+            print(live.brief(report.verdict), file=self._stream, flush=True)
+        self.calm(report.timelines[0], report.verdict.forecast)
+
+    def close(self, report: Report | None) -> None:
+        if report:
+            text = report.to_text() if report.verdict.needs_attention else live.brief(report.verdict)
+            print(text, file=self._stream, flush=True)
+
+
+class Front:
+    in_kernel = False  # Jupyter may restart this process, and its threads send through ipykernel
+    pipes_stderr = False  # descriptor 2 goes through a thread already, so that one more changes nothing
+
+    @property
+    def identity(self) -> dict[str, str | None]:
+        """The header's fields that say whose run it is."""
+        return {}
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        return vars(sys.modules["__main__"])
+
+    @property
+    def log_descriptor(self) -> int | None:
+        """Where the recorder says why this process died, if nothing else will."""
+        return 2
+
+    @property
+    def command_failed(self) -> bool:
+        """Whether a `!` line of this cell may have."""
+        return False
+
+    def prepare(self, recording: Recording) -> None:
+        """Called while the recorder starts."""
+
+    def attach(self, probe: Probe, on_statement: Callable[[Scope], None]) -> None:
+        """Hooks go among the probe's patches, and are removed with them."""
+        probe.note_script()
+
+    def note_user_file(self, file: str) -> None:
+        """This file or cell is running."""
+
+    def begin(self, label: str, text: str, file: str | None) -> None:
+        """A cell or block begins. `file` is the name of the cell's code, where that runs already."""
+
+    def view(self, name: str) -> View:
+        return View()
+
+    def log(self, verdict: Verdict) -> None:
+        """Repeat a warning or a cause where the view does not reach."""

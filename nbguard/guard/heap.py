@@ -1,0 +1,40 @@
+"""Returns the memory of stopped code to Linux. glibc keeps freed small blocks while one above them is in use."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import traceback
+from contextlib import suppress
+
+from ..probes.ledger import anon_bytes
+
+_owed_above: list[int] = []  # set by a rescue whose memory is still held: the size at which that has been returned
+
+
+def _trim() -> None:
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def give_back(error: BaseException | None) -> None:
+    """Free what only the stopped functions' locals held."""
+    full_bytes = anon_bytes()
+    for _ in range(10):
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)
+            for frame, _line in traceback.walk_tb(error.__traceback__):
+                # Up to Python 3.12, showing the traceback left a copy of the locals. Reading them again empties it.
+                frame.f_locals  # noqa: B018
+            error = error.__context__
+    gc.collect()
+    _owed_above[:] = [full_bytes // 3]
+    trim_if_owed()
+
+
+def trim_if_owed() -> None:
+    """Between statements and cells: the user may have deleted the variable that held the rest."""
+    if _owed_above:
+        _trim()
+        if anon_bytes() < _owed_above[0]:
+            _owed_above.clear()

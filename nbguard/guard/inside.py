@@ -1,0 +1,270 @@
+"""A run of code inside this process: a `%%guard` cell, a `guard()` block, or the cells under `%guard on`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+from ..errors import Faults, Rescued
+from ..options import Options
+from ..probes.environment import Inheritance
+from ..probes.exceptions import error_fields
+from ..probes.probe import Probe
+from ..probes.reach import Scope
+from ..report.model import Report
+from ..report.saved import save_reports
+from ..trace.tail import Relay
+from . import heap, life
+from .danger import DangerCall
+from .front import Front
+from .life import Run, State
+from .monitor import Monitor
+from .rescue import Rescue
+from .watch import Watch
+
+OnDanger = Callable[[Report], object]
+
+
+class Code(NamedTuple):
+    """What is about to be guarded."""
+
+    label: str
+    text: str = ""
+    scope: Scope | None = None  # where it is running already
+    holders: bool = True  # whether to size the variables first
+    earlier: list[dict[str, Any]] | None = None  # what earlier cells left
+
+
+def current() -> GuardedCode | None:
+    run = life.current()
+    return run if isinstance(run, GuardedCode) else None
+
+
+class GuardedCode(Run):
+    def __init__(
+        self,
+        options: Options,
+        mode: str,
+        front: Front,
+        faults: Faults,
+        on_danger: OnDanger | None = None,
+        since: float | None = None,
+    ) -> None:
+        super().__init__(options, faults)
+        self.mode, self._front, self._on_danger, self._since = mode, front, on_danger, since
+        self.report: Report | None = None  # once closed
+        self._rescue: Rescue | None = None
+        self._danger_call: DangerCall | None = None
+        self._relay: Relay | None = None
+        self._watch: Watch | None = None
+        self._code, self.cells = Code(""), 0
+        self._how, self._error = "ok", dict[str, object]()
+        self._failures_before, self._logged, self._shows = 0, False, False
+
+    def enter(self, code: Code) -> bool:
+        """Guard this code. Returns False if it has to go unguarded."""
+        self._code = code
+        return (self.state is not State.NEW or self.open()) and self.begin()
+
+    def rescued(self, error: BaseException) -> Rescued | None:
+        """The exception to raise or show in place of `error`, if a rescue is what caused it."""
+        with self.faults.contained("finish the rescue"):
+            return self._rescue.replacement(error) if self._rescue and self.state is State.RUNNING else None
+        return None
+
+    def leave(self, error: BaseException | None) -> None:
+        """The code has ended. A session goes on recording, unless this cell deserves a run of its own."""
+        if self.state is not State.RUNNING:
+            return
+        goes_on = False
+        try:
+            with self.faults.contained("finish the report"):
+                self._shows = True
+                self._note_outcome(error)
+                self.end()
+                goes_on = self.mode == "session" and self._goes_on()
+        finally:
+            if not goes_on:
+                self.close()
+        if self._rescue and self._rescue.happened:
+            with self.faults.contained("free the stopped code's memory"):
+                heap.give_back(error)
+
+    def dismiss(self) -> None:
+        """Close a session's run, which has nothing to report."""
+        self._how = "ok"
+        self.close()
+
+    def _attach(self) -> None:
+        recording, front, undo = self.recording, self._front, self._attached.callback
+        main_thread = threading.current_thread() is threading.main_thread()
+        if self.options.rescue and not main_thread:
+            self.faults.warn("a rescue needs the main thread, so this code is only watched")
+        undo(self._restore_stderr)
+        self._launch()
+        header = {"mode": self.mode, "since": self._since or recording.started, **front.identity}
+        if problem := recording.follow(self.pid, header):
+            self.faults.warn(problem)
+        front.prepare(recording)
+        recording.await_first_sample()
+        self._monitor = Monitor(recording, self.faults)
+        self._kept.callback(self._monitor.close)
+        undo(Inheritance(os.environ, recording.spool.token).undo)
+        self._probe = Probe(recording.spool, front.note_user_file)
+        undo(self._probe.stop)
+        self._probe.start()
+        front.attach(self._probe, self._before_statement)
+        if self._on_danger:
+            self._danger_call = DangerCall(self._on_danger, self._monitor, recording.spool, main_thread)
+            self._kept.callback(self._danger_call.close)
+        if self.options.rescue and main_thread:
+            self._rescue = Rescue(recording, self._monitor, self._danger_call)
+            self._kept.callback(self._rescue.close)
+        undo(self._monitor.stop)
+        jobs = {"follow the headroom": self._keep_ceiling, "draw the live view": self._look}
+        self._monitor.start(
+            {**jobs, "watch the recorder": self._check_recorder}, "nbguard-view" if front.in_kernel else None
+        )
+
+    def _launch(self) -> None:
+        if self._front.pipes_stderr:
+            with suppress(OSError):
+                self._relay = Relay(2)
+        with ExitStack() as passed:
+            log = None
+            with suppress(OSError):  # the program has closed its stderr
+                if (target := self._front.log_descriptor) is not None:
+                    passed.callback(os.close, log := os.dup(target))
+            tail = [self._relay.store, self._relay.source] if self._relay else None
+            self.recording.launch(self._front.in_kernel, tail, log)
+        if self._relay:
+            os.dup2(self._relay.inlet, 2)
+
+    def _on_begin(self) -> None:
+        code, front, probe, monitor = self._code, self._front, self._probe, self._monitor
+        self.cells += 1
+        self._how, self._error, self._shows = "interrupted", {}, False
+        self._failures_before, self._logged = probe.failures, False
+        probe.trainer_stop.reset()
+        heap.trim_if_owed()
+        self.recording.spool.write("cell", label=code.label, text=code.text[:20_000], earlier=code.earlier)
+        with self.faults.contained("save the source"):
+            front.begin(code.label, code.text, code.scope and code.scope[0].co_filename)
+        if code.holders:
+            with self.faults.contained("size the variables"):
+                probe.note_holders(front.namespace)
+        quiet, view = self.mode == "session", front.view(f"{self.recording.id}-{self.cells}")
+        watch = Watch(monitor, view, quiet, self.faults, self._endangered)
+        if not quiet:
+            with self.faults.contained("draw the live view"), monitor.lock:
+                monitor.catch_up(lambda timeline: timeline.points, timeout_s=0.5)
+                view.open(monitor.timeline)
+            probe.sampler.forget()
+            probe.expect([code.scope] if code.scope else (), trace=self.mode == "block")
+        self._watch, self._code = watch, Code("")
+        if self._danger_call:
+            self._danger_call.arm()
+        if self._rescue:
+            self._rescue.arm(code.scope if self.mode == "block" else None)
+
+    def _before_statement(self, scope: Scope) -> None:
+        if self.state is State.RUNNING:
+            with self.faults.contained("follow the cell"):
+                self._probe.expect([scope], trace=self.mode != "session")
+                heap.trim_if_owed()
+                if self._rescue:
+                    self._rescue.expect(scope)
+
+    def _look(self) -> None:
+        if self._watch and self.state is State.RUNNING:
+            self._watch.consider()
+
+    def _keep_ceiling(self) -> None:
+        if self._rescue:
+            self._rescue.follow_headroom()
+
+    def _check_recorder(self) -> None:
+        if not self.recording.alive and self.state is not State.CLOSED:
+            self.faults.warn("the recorder has ended early, so memory is no longer watched")
+
+    def _endangered(self, report: Report) -> None:
+        outlook = report.verdict.forecast
+        if self.options.stop_trainer and outlook and outlook.warn and outlook.step is not None:
+            self._probe.trainer_stop.ask()
+        if self._danger_call:
+            self._danger_call.request()
+        if not self._logged:
+            self._logged = True
+            self._front.log(report.verdict)
+
+    def _note_outcome(self, error: BaseException | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self._how = "ok"
+            return
+        self._how = "interrupted" if type(error).__name__ in ("KeyboardInterrupt", "CancelledError") else "error"
+        replaced = error.__context__ if isinstance(error, Rescued) and error.__suppress_context__ else None
+        self._error = error_fields(replaced if isinstance(replaced, Exception) else error) or {}
+        if self._error:
+            self.recording.spool.write("error", **self._error)
+
+    def _on_end(self) -> None:
+        if self._rescue:
+            self._rescue.disarm()
+        if self._danger_call:
+            self._danger_call.disarm()
+
+    @property
+    def _eventful(self) -> bool:
+        """Whether something happened in this cell that its exception alone does not tell."""
+        endangered, rescued = self._watch and self._watch.endangered, self._rescue and self._rescue.happened
+        troubled = self._probe.failures > self._failures_before or self._monitor.timeline.ooms
+        return bool(endangered or rescued or troubled or self._front.command_failed)
+
+    def _goes_on(self) -> bool:
+        """Judge the cell that has just ended. A death ends the session's run; the next cell starts another."""
+        spool, report = self.recording.spool, None
+        if not spool.write("end", how=self._how, final=False):
+            return False
+        if self._how != "ok" or self._eventful:
+            ended_s = spool.now()
+            self.recording.wake()
+            self._monitor.catch_up(lambda t: t.end and t.points and t.points[-1].t >= ended_s)
+            report = self._monitor.report()
+            if report.cause and report.verdict.needs_attention and (report.cause != "exception" or self._how == "ok"):
+                return False
+        self._show(report if self._watch and self._watch.endangered else None)
+        self._how, self._error, self._shows = "ok", {}, False
+        return True
+
+    def _show(self, report: Report | None) -> None:
+        with self._monitor.lock, self.faults.contained("show the report"):
+            watch, self._watch = self._watch, None
+            if watch:
+                watch.view.close(report)
+
+    def _restore_stderr(self) -> None:
+        relay, self._relay = self._relay, None
+        if relay is None:
+            return
+        if os.path.sameopenfile(2, relay.inlet):
+            os.dup2(relay.target, 2)
+        if (text := relay.finish()) and self.cells and (self._how != "ok" or self._eventful):
+            self.recording.spool.write("output", text=text)
+
+    def _last_records(self) -> tuple[dict[str, object], dict[str, object] | None]:
+        return {"how": self._how}, self._error
+
+    def _report(self) -> None:
+        try:
+            self._monitor.catch_up(timeout_s=0)
+            self.report = self._monitor.report() if self._monitor.timeline.end and self._shows else None
+        finally:
+            self._show(self.report)
+        if self.report and self.report.verdict.needs_attention:
+            if self.report.cause:
+                self._front.log(self.report.verdict)
+            with self.faults.contained("save the report"):
+                save_reports(self.recording.folder, self.report)

@@ -1,0 +1,64 @@
+"""The background thread that follows a run's trace from inside the guarded process."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..diagnosis.judge import judge
+from ..diagnosis.timeline import Timeline
+from ..errors import Faults
+from ..probes.forking import fork_fence
+from ..report.model import Report
+from ..trace.reader import TraceReader
+from ..trace.threads import QuietThread
+from .recording import Recording
+
+POLL_S = 0.2
+_fence = fork_fence()
+
+
+class Monitor:
+    def __init__(self, recording: Recording, faults: Faults) -> None:
+        self._recording, self._faults = recording, faults
+        self._reader = TraceReader(Path(recording.trace))
+        self.timeline = Timeline(self._reader.header)
+        self.lock = threading.RLock()  # held while the timeline changes or is read
+        self._stopping = threading.Event()
+        self._thread: QuietThread | None = None
+
+    def start(self, jobs: dict[str, Callable[[], object]], thread_name: str | None) -> None:
+        """Do each job after each poll. One that fails is tried again at the next, and does not hold up the others."""
+        self._thread = QuietThread(lambda: self._follow({"read the trace": self.catch_up, **jobs}), thread_name)
+
+    def _follow(self, jobs: dict[str, Callable[[], object]]) -> None:
+        while not self._stopping.wait(POLL_S):
+            for doing, job in jobs.items():
+                with self.lock, _fence, self._faults.contained(doing):
+                    job()
+
+    def catch_up(self, until: Callable[[Timeline], object] = lambda _: True, timeout_s: float = 2) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        with self.lock:
+            self._reader.move_to(Path(self._recording.trace))
+            while True:
+                for record in self._reader.read():
+                    self.timeline.add(record)
+                self.timeline.damaged_lines = self._reader.damaged_lines
+                if until(self.timeline) or time.monotonic() > deadline_s or not self._recording.alive:
+                    return
+                time.sleep(0.002)
+
+    def report(self) -> Report:
+        with self.lock:
+            return Report(judge(self.timeline), [self.timeline])
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join(2)
+
+    def close(self) -> None:
+        self._reader.close()

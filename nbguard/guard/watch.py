@@ -1,0 +1,61 @@
+"""Watches one cell: notices danger, and decides when a frame is worth drawing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from ..diagnosis.forecast import forecast
+from ..errors import Faults
+from ..report.model import Report
+from .front import View
+from .monitor import Monitor
+
+DANGER_SHARE = 0.85
+CALM_CPU_SHARE = 0.003  # drawing holds the GIL, so this is what it takes from the training loop
+LONGEST_GAP_S = 10
+JUMP_SHARE = 0.03
+
+
+class Watch:
+    """A `quiet` one shows nothing until there is danger."""
+
+    def __init__(
+        self, monitor: Monitor, view: View, quiet: bool, faults: Faults, on_danger: Callable[[Report], None]
+    ) -> None:
+        self._monitor, self.view, self._quiet, self._faults, self._on_danger = monitor, view, quiet, faults, on_danger
+        self.endangered = False
+        self._drawn_s, self._cost_s, self._drawn_bytes = time.monotonic(), 0.0, 0
+
+    def consider(self) -> None:
+        timeline = self._monitor.timeline
+        if not timeline.points or timeline.end:
+            return
+        used_bytes, limit_bytes = timeline.points[-1].used_bytes, timeline.limit_bytes or 1
+        waited_s = time.monotonic() - self._drawn_s
+        jumped = abs(used_bytes - self._drawn_bytes) > limit_bytes * JUMP_SHARE
+        near = used_bytes > limit_bytes * DANGER_SHARE
+        if self._quiet and timeline.first and used_bytes - timeline.first.used_bytes < limit_bytes / 100:
+            near = False  # not again under every small cell of a kernel that is already full
+        # A frame may be the last, so a large change is drawn sooner, and at once if it is the first sign of danger.
+        share = CALM_CPU_SHARE * (10 if jumped and used_bytes > limit_bytes / 2 else 1)
+        if waited_s < max(self._cost_s / share, 0 if jumped else 0.5) and (self.endangered or not near):
+            return
+        began_s = time.thread_time()
+        try:
+            self._draw(near)
+        finally:
+            self._drawn_s, self._drawn_bytes = time.monotonic(), used_bytes
+            self._cost_s = min(time.thread_time() - began_s, LONGEST_GAP_S * CALM_CPU_SHARE)
+
+    def _draw(self, near: bool) -> None:
+        timeline = self._monitor.timeline
+        outlook = forecast(timeline)
+        if near or (outlook and outlook.warn):
+            self.endangered = True
+            report = self._monitor.report()
+            with self._faults.contained("draw the warning"):
+                self.view.danger(report)
+            self._on_danger(report)
+        elif self.endangered or not self._quiet:
+            self.view.calm(timeline, outlook)

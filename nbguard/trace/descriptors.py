@@ -1,0 +1,125 @@
+"""File access inside a guarded program, which owns every descriptor number.
+
+At any moment it may close a descriptor that it does not know, and open a file of its own under the same number. So a
+brief one is opened, used and closed without letting go of the GIL, and a lasting one has a high number and is checked
+before use.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import io
+import os
+import resource
+from collections.abc import Callable, Iterator
+from itertools import repeat, tee
+from operator import itemgetter
+
+HIGH_NUMBERS = range(960, 1024)  # the top of the usual limit
+_libc = ctypes.PyDLL(None)  # unlike CDLL and the os module, it keeps the GIL
+_open, _read, _write, _close = (_libc[name] for name in ("open", "read", "write", "close"))
+
+
+def _transfers(path: str, flags: int, transfer: Callable[..., int], buffer: object, size: int) -> Iterator[int]:
+    """Each step opens, transfers and closes, and gives the count or -1.
+
+    It is made of C iterators alone. With no bytecode between the calls, no thread or signal handler can run there.
+    """
+    opened, again = tee(map(_open, repeat(os.fsencode(path)), repeat(flags | os.O_CLOEXEC)))
+    counts = map(transfer, opened, repeat(buffer), repeat(ctypes.c_size_t(size)))
+    return map(itemgetter(0), zip(counts, map(_close, again), strict=False))
+
+
+def readings(path: str, size: int) -> Iterator[bytes]:
+    """The start of a /proc file, read anew at each step and without running any bytecode."""
+    buffer = ctypes.create_string_buffer(size)
+    counts = _transfers(path, os.O_RDONLY, _read, buffer, size)
+    return map(buffer.__getitem__, map(slice, map(max, counts, repeat(0))))  # type: ignore[arg-type]
+
+
+def read(path: str, size: int = 4096) -> bytes:
+    """What one read of a local file gives; nothing where it is missing."""
+    return next(readings(path, size))
+
+
+def append(path: str, data: bytes) -> bool:
+    return next(_transfers(path, os.O_WRONLY | os.O_APPEND, _write, data, len(data))) == len(data)
+
+
+def raised(descriptor: int) -> int:
+    """Move a descriptor out of the numbers that a program gets first."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    floor = HIGH_NUMBERS.start if allowed < 0 else min(HIGH_NUMBERS.start, max(3, allowed - len(HIGH_NUMBERS)))
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
+    finally:
+        os.close(descriptor)
+
+
+class Lasting:
+    """An open file whose number is never used once it stands for another file."""
+
+    def __init__(self, path: str | os.PathLike[str], flags: int) -> None:
+        self.number = raised(os.open(path, flags, 0o600))
+        self._status: os.stat_result | None = os.fstat(self.number)
+
+    @property
+    def intact(self) -> bool:
+        try:
+            return self._status is not None and os.path.samestat(self._status, os.fstat(self.number))
+        except OSError as error:
+            if error.errno is None:  # a signal handler's TimeoutError
+                raise
+            return False
+
+    def close(self) -> None:
+        if self.intact:
+            os.close(self.number)
+        self._status = None
+
+
+class LastingReader(io.RawIOBase):
+    """Reads a file that may be slow, so with the GIL released. If the program closes it, it is opened again."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path, self._position = path, 0
+        self._file: Lasting | None = None
+        self.fileno()
+
+    def fileno(self) -> int:
+        if self._file is None or not self._file.intact:
+            self._file = Lasting(self._path, os.O_RDONLY)
+        return self._file.number
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = os.pread(self.fileno(), len(buffer), self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + self._position * (whence == os.SEEK_CUR)
+        return self._position
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
+
+
+def read_whole(path: str, size: int = -1) -> bytes:
+    """For a file that takes several reads, or may be on a slow disk."""
+    try:
+        with io.BufferedReader(LastingReader(path), 64 << 10) as file:
+            return file.read(size)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        return b""
