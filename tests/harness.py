@@ -19,12 +19,24 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
 TIMEOUT_S = 200
+FAULT = "nbguard fault"  # begins each traceback that NBGUARD_DEBUG prints
+# For a cell: defines recorder(), which finds the process that records its kernel.
+FIND_RECORDER = """
+import os, psutil
+def recorder():
+    return psutil.Process(int(os.environ['NBGUARD_PROBE'].split('/')[2]))
+"""
 _caps = itertools.count()
 
 
 def unavailable(reason):
     """Skip on a user's machine. CI has everything, so there it is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def slow():
+    if os.environ.get("NBGUARD_QUICK"):
+        pytest.skip("a quick run starts no kernel and no job")
 
 
 def need(*modules):
@@ -51,6 +63,8 @@ def environment(cwd, extra=None):
         "IPYTHONDIR": str(Path(cwd, "ipython")),
         "PJRT_DEVICE": "CPU",
         "TPU_SKIP_MDS_QUERY": "1",
+        "JAX_PLATFORMS": "cpu",
+        "NBGUARD_DEBUG": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYDEVD_DISABLE_FILE_VALIDATION": "1",
         **(extra or {}),
@@ -60,6 +74,7 @@ def environment(cwd, extra=None):
 @contextmanager
 def cap(megabytes):
     """Yield a command prefix that runs under a memory limit, in a new cgroup nested in this process's own."""
+    slow()
     try:
         membership = Path("/proc/self/cgroup").read_text()
         v1 = re.search(r":memory:(.*)", membership)
@@ -92,7 +107,21 @@ def _remove_cgroup(folder):
 def nbguard(*args, cwd, prefix=(), env=None, **options):
     command = [*prefix, sys.executable, "-m", "nbguard", *map(str, args)]
     options = {"capture_output": True, "text": True, "timeout": TIMEOUT_S, **options}
-    return subprocess.run(command, cwd=cwd, env=environment(cwd, env), **options)
+    if args[0] in ("run", "demo"):
+        slow()
+    ran = subprocess.run(command, cwd=cwd, env=environment(cwd, env), **options)
+    assert FAULT not in str(ran.stderr), ran.stderr
+    return ran
+
+
+def script(source, cwd, env=None, prefix=()):
+    """Run a plain Python script, which guards what it likes."""
+    slow()
+    Path(cwd, "job.py").write_text(source)
+    command = [*prefix, sys.executable, "job.py"]
+    ran = subprocess.run(command, cwd=cwd, env=environment(cwd, env), capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert FAULT not in ran.stderr, ran.stderr
+    return ran
 
 
 @dataclass
@@ -128,6 +157,7 @@ class Kernel:
         self.runs = Path(self.env["NBGUARD_DIR"])
 
     def __enter__(self):
+        slow()
         with ExitStack() as stack:
             self.manager = _Manager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
             self.manager.prefix = stack.enter_context(cap(self.cap_mb)) if self.cap_mb else ()
@@ -171,6 +201,7 @@ class Kernel:
                 while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request:
                     pass
                 result.ended = reply["content"].get("ename", reply["content"]["status"])
+                assert FAULT not in result.stderr + result.stdout, result.stderr + result.stdout
                 return result
         raise AssertionError(f"the cell did not end: {result.stdout[-500:]} {result.stderr[-1500:]}")
 
@@ -202,15 +233,27 @@ class Kernel:
         return json.loads(asked.stdout)
 
 
+def mount(kernel, folder, options):
+    """Put a folder on a file system of its own, seen by this kernel and its children alone."""
+    result = kernel.run(f"""
+import ctypes, os, subprocess
+assert ctypes.CDLL(None).unshare(0x20000) == 0
+os.makedirs({folder!r}, exist_ok=True)
+subprocess.run('mount --make-rprivate / && mount -t tmpfs -o {options} tmpfs {folder}', shell=True, check=True)""")
+    if result.ended != "ok":
+        unavailable("cannot make a mount namespace here")
+
+
 def recorders(runs):
     """The recorders, and the report writers they turn into, of the runs in one folder."""
     import psutil
 
     found = []
     for process in psutil.process_iter(["cmdline"]):
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, ProcessLookupError):
             command = " ".join(process.info["cmdline"] or ())
             ours = "recorder/__main__.py" in command or "nbguard.report.saved" in command
-            if ours and process.environ().get("NBGUARD_DIR") == str(runs):
+            # The witness has the same command line, but no session of its own.
+            if ours and process.environ().get("NBGUARD_DIR") == str(runs) and os.getsid(process.pid) == process.pid:
                 found.append(process)
     return found

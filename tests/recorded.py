@@ -1,6 +1,7 @@
-"""The crash cases in cases/, and the traces in traces/ that were recorded from them.
+"""The crash cases in cases/, and the traces that were recorded from them.
 
-python tests/recorded.py [NAME ...] runs cases for real, checks their verdicts and records them again.
+python tests/recorded.py [NAME ...] runs cases for real, checks their verdicts and records them in traces/.
+A case without a trace there uses that of the first release, in formats/1/.
 
 A case is cells split by "# %%". Its header gives the memory cap and the expected keys of `nbguard report --json`,
 where a list means any of. Lines that end in "# culprit" are the ones that may be blamed.
@@ -54,7 +55,8 @@ class Case:
 
 
 def records(name):
-    return [parse(line) for line in gzip.decompress((HERE / f"traces/{name}.jsonl.gz").read_bytes()).splitlines()]
+    trace = next(path for folder in ("traces", "formats/1") if (path := HERE / folder / f"{name}.jsonl.gz").exists())
+    return [parse(line) for line in gzip.decompress(trace.read_bytes()).splitlines()]
 
 
 def timeline_of(recorded):
@@ -81,6 +83,7 @@ def save(name, trace):
     for place, plain in places.items():
         text = re.sub(rf"{re.escape(place)}\b", plain, text)
     text = re.sub(r"/tmp/tmp\w+", "/tmp/run", text)
+    (HERE / "traces").mkdir(exist_ok=True)
     (HERE / f"traces/{name}.jsonl.gz").write_bytes(gzip.compress(f"{json.dumps(header)}\n{text}".encode(), mtime=0))
 
 

@@ -1,5 +1,6 @@
-"""Runs the tests with only Python installed: `python3 tests/run.py [pytest options]`.
+"""Runs the tests with only Python installed: `python3 tests/run.py [--quick] [pytest options]`.
 
+--quick leaves out whatever starts a kernel or a job.
 It makes .venv on first use. NBGUARD_VENV names a ready environment to use instead.
 """
 
@@ -17,4 +18,8 @@ if __name__ == "__main__":
         if not python.exists():
             venv.create(root / ".venv", with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "-q", "-e", f"{root}[test]"], check=True)
-    sys.exit(subprocess.run([python, "-m", "pytest", *sys.argv[1:]], cwd=root).returncode)
+    options = [word for word in sys.argv[1:] if word != "--quick"]
+    if "--quick" in sys.argv:
+        os.environ["NBGUARD_QUICK"] = "1"
+        options = ["-q", "-rfE", "-m", "not (training or browser or packaging)", *options]
+    sys.exit(subprocess.run([python, "-m", "pytest", *options], cwd=root).returncode)

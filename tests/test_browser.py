@@ -131,6 +131,7 @@ def is_drawn(image):
     return image.evaluate("image => image.decode().then(() => image.clientWidth > 50 && image.clientHeight > 10)")
 
 
+@pytest.mark.oom
 def test_the_widget_moves_its_last_frame_lasts_and_loading_shows_the_verdict(tmp_path, page):
     # The server cannot serve these runs, so nothing replaces the last frame.
     with jupyter(tmp_path, "jupyterlab", ["%load_ext nbguard", DYING_CELL], 600, runs="../elsewhere") as address:
@@ -156,6 +157,7 @@ def test_the_widget_moves_its_last_frame_lasts_and_loading_shows_the_verdict(tmp
 
 
 @pytest.mark.parametrize(("app", "base_url"), [("jupyterlab", "/"), ("notebook", "/user/ada/")])
+@pytest.mark.oom
 def test_the_dead_cell_shows_the_verdict_by_itself(tmp_path, page, app, base_url):
     with jupyter(tmp_path, app, ["%load_ext nbguard", DYING_CELL], 600, base_url) as address:
         output = start_dying_cell(page, address)

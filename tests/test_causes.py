@@ -32,7 +32,8 @@ def test_recorded_case(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("cache_leak", "pool_copy_on_write", "old_variables", "refused_allocation", "abort_near_limit"),
+        *(pytest.param(name, marks=pytest.mark.oom) for name in ("cache_leak", "pool_copy_on_write", "old_variables")),
+        *("refused_allocation", "abort_near_limit"),
         *("killed_near_limit", "truncated_mapping", "worker_terminated", "worker_raises", "open_files"),
         *("missed_barrier", "pool_terminated"),
     ],
@@ -75,6 +76,28 @@ def test_without_a_counter_an_oom_is_only_likely():
 @pytest.mark.parametrize(("limit_bytes", "cause"), [(450 << 20, "host-oom"), (64 << 30, "killed")])
 def test_the_whole_hosts_counter_needs_pressure_too(limit_bytes, cause):
     assert judge(timeline_of(changed("cache_leak", r.Limit, counter="host", bytes=limit_bytes))).cause == cause
+
+
+def test_a_run_that_crawls_above_memory_high_is_out_of_ram():
+    recorded = until(changed("cache_leak", r.Limit, throttles=True, bytes=400 << 20), r.Oom)
+    verdict = judge(timeline_of([*recorded, r.End(recorded[-1].t, "interrupted")]))
+    assert (verdict.outcome, verdict.cause, verdict.confidence) == ("interrupted", "host-oom", "likely")
+    assert "killed" not in verdict.headline
+    assert "memory.high" in verdict.notes[-1]
+
+
+def test_a_group_kill_explains_why_the_trace_stops():
+    timeline = timeline_of(until(changed("cache_leak", r.Limit, kills_group=True), r.Oom))
+    timeline.abandoned = True
+    assert (judge(timeline).cause, "memory.oom.group" in judge(timeline).notes[-1]) == ("host-oom", True)
+
+
+def test_a_hang_is_judged_as_of_the_interrupt_however_long_the_cell_took_to_end():
+    *recorded, end = without(records("missed_barrier"), r.Error)
+    moved = [r.Stack(end.t + 0.5, record.pid, "moved") for record in recorded if isinstance(record, r.Birth)]
+    late = replace(end, t=end.t + 6, how="interrupted")
+    assert judge(timeline_of([*recorded, *moved, late])).cause is None
+    assert judge(timeline_of([*recorded, r.Interrupt(end.t), *moved, late])).cause == "hang"
 
 
 def test_a_restart_is_no_crash_unless_linux_counted_a_kill():

@@ -79,6 +79,28 @@ def test_a_lost_gpu_does_not_hide_the_others(nvml):
     assert [reading["name"] for reading in devices.Poller(devices.nvidia()).poll()] == ["GPU 1"]
 
 
+def test_a_forbidden_gpu_does_not_hide_the_others(nvml):
+    def first_is_forbidden(index):
+        if index == 0:
+            raise NVMLError("Insufficient Permissions")
+        return index
+
+    nvml.nvmlDeviceGetHandleByIndex = first_is_forbidden
+    assert [reading["name"] for reading in devices.Poller(devices.nvidia()).poll()] == ["GPU 1"]
+
+
+def test_a_partitioned_gpu_is_read_through_its_instances(nvml):
+    def instance(gpu, slot):
+        if slot != 2:
+            raise NVMLError("Not Found")
+        return 5
+
+    nvml.nvmlDeviceGetMaxMigDeviceCount = lambda gpu: 7 * (gpu == 0)
+    nvml.nvmlDeviceGetMigDeviceHandleByIndex = instance
+    readings = devices.Poller(devices.nvidia()).poll()
+    assert [(one["name"], one["used_bytes"]) for one in readings] == [("GPU 0 MIG 2", 7 * GIB), ("GPU 1", 3 * GIB)]
+
+
 @pytest.fixture
 def libtpu(monkeypatch):
     """A v3 chip with two cores, served on a loopback port of the test's own."""

@@ -1,5 +1,6 @@
 """`%guard on`."""
 
+import pytest
 from harness import Kernel, recorders
 
 CRASH = "import ctypes, multiprocessing as m\np = m.get_context('fork').Process(target=lambda: ctypes.string_at(0))\n"
@@ -16,6 +17,7 @@ def test_one_recorder_and_nothing_to_see(kernel):
     assert not recorders(kernel.runs)
 
 
+@pytest.mark.oom
 def test_the_report_names_the_cells_that_left_the_memory(tmp_path):
     with Kernel(tmp_path, cap_mb=500) as kernel:
         kernel.run("%guard on")

@@ -7,10 +7,13 @@ import sys
 import tracemalloc
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from nbguard.diagnosis.messages import read_messages
 from nbguard.errors import NbguardError
 from nbguard.explain import CHUNK_BYTES, explain
+from nbguard.notebook_outputs import cell_outputs
 
 TORCHRUN = """\
 [rank8]: Traceback (most recent call last):
@@ -291,6 +294,29 @@ def test_memory_does_not_grow_with_the_log(tmp_path, filler):
         tracemalloc.stop()
     assert verdict.cause == "host-oom"
     assert peak_bytes < 24 << 20
+
+
+@pytest.mark.parametrize(
+    ("key", "unit", "count"),
+    [("image/png", "AAAA", 10 << 20), ("text/plain", ["step 12 loss 0.5\n"], 900_000), ("text/plain", "é\n", 3 << 20)],
+    ids=["image", "lines", "one-string"],
+)
+def test_memory_does_not_grow_with_the_notebook(tmp_path, key, unit, count):
+    cells = [{"outputs": [{"data": {key: unit * count}}]}, {"outputs": [{"text": "Killed\n"}]}]
+    (tmp_path / "run.ipynb").write_text(json.dumps({"cells": cells}))
+    code = "from nbguard.explain import explain; print(explain('run.ipynb').evidence[0][:6])"
+    limited = ["sh", "-c", 'ulimit -d 100000; exec "$@"', "sh", sys.executable, "-c", code]
+    assert subprocess.check_output(limited, cwd=tmp_path, text=True) == "Cell 2\n"
+
+
+@settings(derandomize=True, database=None, max_examples=60, deadline=None)
+@given(st.lists(st.lists(st.text(max_size=90), max_size=4), max_size=4), st.integers(1, 200), st.booleans())
+def test_a_notebook_reads_the_same_in_chunks_of_any_size(printed, size, joined):
+    outputs = [{"data": {"a": [[], {}, 1.5, None]}, "text": "".join(lines) if joined else lines} for lines in printed]
+    text = json.dumps({"cells": [{"source": ['"x"', "{"], "outputs": [out]} for out in outputs]}, ensure_ascii=False)
+    found = list(cell_outputs(text[at : at + size] for at in range(0, len(text), size)))
+    for number, lines in enumerate(printed, start=1):
+        assert "".join(part for cell, part in found if cell == number).rstrip("\n") == "".join(lines).rstrip("\n")
 
 
 def test_the_command_reads_standard_input():

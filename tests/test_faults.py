@@ -1,21 +1,17 @@
 """Whatever happens to nbguard, the cell finishes unchanged, with at most one warning."""
 
-import json
-import os
+import shutil
 import sys
+import threading
 
 import pytest
-from harness import Kernel, need, unavailable
+from harness import FAULT, FIND_RECORDER, Kernel, mount, need, script
 
-RECORDER = (
-    "import psutil\n[recorder] = [p for p in psutil.Process().children() if 'recorder' in ' '.join(p.cmdline())]\n"
-)
-# Waits for the recorder to take some samples, whatever becomes of them.
-TICKS = """
-def ticks(count):
-    start = recorder.num_ctx_switches().voluntary
-    while recorder.num_ctx_switches().voluntary < start + count: pass
-"""
+from nbguard.recorder.output import Output
+from nbguard.trace import folders
+
+RECORDER = FIND_RECORDER + "recorder = recorder()\n"
+USERS_WAY = {"NBGUARD_DEBUG": ""}
 
 
 def finishes(kernel, cell, warnings, options=""):
@@ -26,45 +22,39 @@ def finishes(kernel, cell, warnings, options=""):
     return result
 
 
-def mount_runs(kernel, options):
-    """Put the runs folder on a file system of its own, seen by this kernel alone."""
-    result = kernel.run(f"""
-import ctypes, os, subprocess
-assert ctypes.CDLL(None).unshare(0x20000) == 0
-os.makedirs('runs')
-subprocess.run('mount --make-rprivate / && mount -t tmpfs -o {options} tmpfs runs', shell=True, check=True)""")
-    if result.ended != "ok":
-        unavailable("cannot make a mount namespace here")
-
-
-def test_read_only_folder(kernel):
-    mount_runs(kernel, "ro")
-    assert "Read-only" in finishes(kernel, "pass", 1).stderr
-
-
-def test_full_folder(kernel):
-    mount_runs(kernel, "size=64k")
-    fill = "import os\nos.system('cat /dev/zero >runs/filler 2>/dev/null')\nfor _ in range(60): os.system('sleep .02')"
-    finishes(kernel, fill, 1)
-    assert kernel.run("import nbguard; nbguard.load().peak_bytes > 0").value == "True"
-    finishes(kernel, "pass", 1)
-
-
-def test_deleted_folder(kernel):
-    finishes(kernel, RECORDER + TICKS + "import shutil; shutil.rmtree('runs'); ticks(5)", 1)
-    finishes(kernel, "pass", 0)
+@pytest.mark.parametrize("options", ["ro", "size=64k"])
+def test_a_read_only_or_full_folder(kernel, options):
+    mount(kernel, "runs", options)
+    fill = "import os\nos.system('cat /dev/zero 2>/dev/null >runs/filler')\nfor _ in range(60): os.system('sleep .02')"
+    try:
+        for cell in (fill, "pass"):
+            assert "cannot be written" in finishes(kernel, cell, 1).stderr
+            assert kernel.run("import nbguard; nbguard.load().outcome").value == "'completed'"
+    finally:
+        for spare in folders.spare_parents(str(kernel.runs)):
+            shutil.rmtree(spare, ignore_errors=True)
 
 
 def test_a_folder_that_hangs_does_not_delay_samples(tmp_path):
-    from nbguard.recorder.output import Output
+    class Hanging(list):
+        answering = threading.Event()
 
-    os.mkfifo(tmp_path / "trace")  # opening it blocks until somebody reads
-    output = Output(str(tmp_path / "trace"))
-    for index in range(100):
+        def write(self, record):
+            self.answering.wait()
+            self.append(record["used"])
+
+        def put_back(self):
+            return True
+
+    output = Output(writer := Hanging(), str(tmp_path))
+    for index in range(2500):
         output.put({"k": "sample", "t": index, "used": index})
-    with open(tmp_path / "trace") as file:
-        assert [json.loads(file.readline())["used"] for _ in range(100)] == list(range(100))
-    output.close(5)
+    output.put({"k": "end", "t": 2500, "used": "end"})
+    writer.write = lambda record: writer.append(record.get("used", record["k"]))
+    writer.answering.set()
+    output.close(30)
+    assert writer[:2000] == list(range(2000))
+    assert writer[-2:] == ["gap", "end"]
 
 
 def test_killed_recorder(kernel):
@@ -80,10 +70,44 @@ def test_stopped_recorder(kernel):
     assert kernel.report()["outcome"] == "completed"
 
 
-def test_a_fault_in_drawing(kernel):
-    kernel.run("import nbguard.report.live as live; live.strip = live.lasting = None")
-    finishes(kernel, "pass", 1)
-    assert kernel.report()["outcome"] == "completed"
+def test_a_fault_in_drawing(tmp_path):
+    with Kernel(tmp_path, env=USERS_WAY) as kernel:
+        kernel.run("import nbguard.report.live as live; live.strip = live.lasting = None")
+        finishes(kernel, "pass", 1)
+        assert kernel.report()["outcome"] == "completed"
+
+
+def test_the_monitor_outlives_its_faults_and_a_failed_on_danger_is_shown(tmp_path):
+    source = """
+import threading, time, nbguard, nbguard.notebook.block, sys
+watch, failed, called = sys.modules['nbguard.guard.watch'], threading.Event(), threading.Event()
+forecast, watch.forecast = watch.forecast, lambda _: failed.set() or 1 / 0
+def save(report):
+    called.set()
+    open('/no/such/folder/model.pt', 'w')
+with nbguard.guard(limit='200M', on_danger=save) as run:
+    failed.wait()
+    watch.forecast = forecast
+    held = b'x' * (190 << 20)
+    called.wait()
+print(run.report.outcome, *run.report.verdict.notes)"""
+    ran = script(source, tmp_path, USERS_WAY)
+    assert ran.stderr.count("NbguardWarning") == 1
+    assert all(words in ran.stderr for words in ("on_danger failed", "in save", "FileNotFoundError"))
+    assert ran.stdout.startswith("completed")
+    assert "on_danger failed with FileNotFoundError" in ran.stdout
+
+
+def test_debugging_reaches_the_recorder_and_a_workers_probe(tmp_path):
+    source = """
+import os, sys, nbguard
+from nbguard.trace.spool import Spool
+with nbguard.guard():
+    Spool.from_token(os.environ['NBGUARD_PROBE']).write('hello')
+    sys.modules['nbguard.probes.probe'].Sampler = None
+    os.waitpid(os.fork() or os._exit(0), 0)"""
+    with pytest.raises(AssertionError, match=f"(?s)(?=.*{FAULT}.*take a record)(?=.*{FAULT}.*follow a fork)"):
+        script(source, tmp_path)
 
 
 def test_thousands_of_short_lived_children_and_forks_while_drawing(kernel):

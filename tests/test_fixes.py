@@ -27,11 +27,13 @@ def check(folder, name, *ids):
         if name != "xla"
     ],
 )
+@pytest.mark.oom
 def test_the_first_advice_works(tmp_path, name):
     check(tmp_path, name)
 
 
 @pytest.mark.training
+@pytest.mark.oom
 def test_all_three_fixes_for_per_rank_copies_work_on_torch_xla(tmp_path):
     death, reruns = check(tmp_path, "xla", "share-before-fork", "bfloat16", "one-process")
     assert death["advice"][0] == reruns[0][0]

@@ -152,6 +152,7 @@ def test_a_segfault_under_accelerate_is_not_put_down_to_memory(tmp_path, launch)
     assert "not the cause" in nbguard("report", cwd=tmp_path).stdout
 
 
+@pytest.mark.oom
 def test_deepspeed_offload_is_told_how_many_rows_fit_and_they_do(tmp_path):
     need("deepspeed")
     (tmp_path / "train.py").write_text(OFFLOAD)
@@ -163,12 +164,14 @@ def test_deepspeed_offload_is_told_how_many_rows_fit_and_they_do(tmp_path):
     assert rerun.returncode == 0, rerun.stderr
 
 
+@pytest.mark.oom
 def test_deepspeed_from_a_shell_line(tmp_path):
     need("deepspeed")
     (tmp_path / "train.py").write_text(RAISES)
     assert failure(as_shell_line(tmp_path, deepspeed(), 1500)) == ("failed", "exception", 1, None)
 
 
+@pytest.mark.oom
 def test_notebook_launcher_ranks_that_each_build_a_copy(tmp_path):
     need("accelerate")
     with Kernel(tmp_path, cap_mb=950, env=environment(tmp_path)) as kernel:
@@ -186,6 +189,7 @@ def two_nodes(folder, caps_mb=(1200, 1600)):
         return list(pool.map(guarded, [folder] * 2, commands, caps_mb))
 
 
+@pytest.mark.oom
 def test_an_fsdp_checkpoint_kills_one_node_and_the_other_only_loses_contact(tmp_path):
     need("torch")
     (tmp_path / "train.py").write_text(CHECKPOINT)
@@ -202,6 +206,7 @@ def test_an_fsdp_checkpoint_kills_one_node_and_the_other_only_loses_contact(tmp_
     assert sorted(process["rank"] for process in report["processes"] if process["role"] == "worker") == [0, 1]
 
 
+@pytest.mark.oom
 def test_ranks_that_all_map_the_dataset_fit_when_one_goes_first(tmp_path):
     need("datasets", "accelerate")
     (tmp_path / "train.py").write_text(DATASET)

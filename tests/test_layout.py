@@ -11,7 +11,7 @@ import nbguard
 
 PACKAGE = Path(nbguard.__file__).parent
 BASE = {"errors", "units", "trace"}
-RUNNING = {*BASE, "options", "probes", "run"}
+RUNNING = {*BASE, "options", "probes"}
 MAY_IMPORT = {
     "errors": set(),
     "units": {"errors"},
@@ -21,12 +21,12 @@ MAY_IMPORT = {
     "probes": BASE,
     "diagnosis": BASE,
     "report": {*BASE, "diagnosis"},
-    "explain": {*BASE, "diagnosis"},
-    "run": RUNNING,
-    "rescue": RUNNING,
-    "command": {*RUNNING, "report"},
+    "notebook_outputs": set(),
+    "explain": {*BASE, "diagnosis", "notebook_outputs"},
+    "guard": {*RUNNING, "diagnosis", "report"},
+    "command": {*RUNNING, "guard", "report"},
     "demo": {*RUNNING, "command", "report"},
-    "notebook": {*RUNNING, "diagnosis", "report", "rescue"},
+    "notebook": {*RUNNING, "diagnosis", "guard", "report"},
     "cli": {*RUNNING, "command", "demo", "explain", "report"},
     "__init__": {"errors", "notebook", "report"},
     "__main__": {"cli"},
@@ -51,7 +51,7 @@ def test_imports_run_one_way(part):
     assert not {parts[0] for parts in found} & {"torch", "torch_xla", "transformers", "deepspeed", "socket", "requests"}
 
 
-@pytest.mark.parametrize("module", ["nbguard.probes.probe", "nbguard.recorder.loop", "nbguard.command"])
+@pytest.mark.parametrize("module", ["nbguard.probes.probe", "nbguard.recorder.process", "nbguard.command"])
 def test_needs_only_the_standard_library(module):
     code = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); import {module}"
     assert subprocess.run([sys.executable, "-I", "-S", "-c", code]).returncode == 0

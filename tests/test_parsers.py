@@ -205,7 +205,7 @@ ROLLUP = b"00-ff ---p 0 00:00 0 [rollup]\nPss: 900 kB\nPss_Anon: 500 kB\nPss_Shm
 def test_proc_files_are_read_whatever_the_process_is_called():
     assert procfs.parse_status(STAT) == procfs.Status(3, 555, dead=True, forked=True, session=7, faults=12, code=-11)
     assert procfs.parse_shares(ROLLUP)[:2] == (600 << 10, 300 << 10)
-    assert procfs.parse_memory(b"90 50 20 1 0 60 0\n") == (30 * procfs.PAGE_BYTES, 60 * procfs.PAGE_BYTES)
+    assert procfs.parse_memory(b"90 50 20 1 0 60 0\n") == tuple(pages * procfs.PAGE_BYTES for pages in (30, 60, 50))
 
 
 @fuzz
@@ -278,6 +278,22 @@ def test_swap_counts_as_far_as_the_cgroup_may_use_it(tmp_path, allowed, total_mi
     tree(tmp_path, {"memory.max": 500 * MIB, "memory.stat": v2_stat(100), "memory.swap.max": allowed})
     [limit] = limits.cgroup_limits(limits.Cgroup(2, [str(tmp_path)]), host(swap_mib=2000))
     assert limit.bytes == total_mib * MIB
+
+
+@pytest.mark.parametrize(
+    ("high", "most", "expected"),
+    [(400 * MIB, "max", (400, True)), (400 * MIB, 500 * MIB, (400, True)), ("max", 500 * MIB, (500, False))],
+)
+def test_memory_high_binds_where_it_is_lower(tmp_path, high, most, expected):
+    tree(tmp_path, {"memory.max": most, "memory.high": high, "memory.stat": v2_stat(100)})
+    [limit] = limits.cgroup_limits(limits.Cgroup(2, [str(tmp_path)]), host())
+    assert (limit.bytes // MIB, limit.throttles) == expected
+
+
+def test_a_group_kill_is_found_in_an_ancestor(tmp_path):
+    tree(tmp_path, {"a/memory.oom.group": 1, "a/b/memory.oom.group": 0, "c/memory.oom.group": 0})
+    found = [limits.kills_group(limits.find_cgroup(f"0::/{path}", mount("/", tmp_path))) for path in ("a/b", "c")]
+    assert found == [True, False]
 
 
 def test_a_v1_container_inherits_a_limit_from_above_its_mount(tmp_path):

@@ -1,12 +1,16 @@
 """What reaches a trace, and what a stranger's trace can do to a terminal. Every secret here is made up."""
 
 import json
+import random
 import stat
+import string
 from pathlib import Path
 
 import pytest
 
+from nbguard.diagnosis.dependencies import cells_needed
 from nbguard.trace import folders, writer
+from nbguard.trace.masking import mask_code, outline
 from nbguard.trace.privacy import MASK, allowed_environment, mask, printable
 from nbguard.trace.reader import parse
 
@@ -66,6 +70,85 @@ def test_ordinary_code_is_left_fit_to_paste(code):
     assert mask(code) == code
 
 
+ALPHABETS = {
+    "hex": (string.hexdigits[:16], 32),
+    "base62": (string.ascii_letters + string.digits, 24),
+    "letters": (string.ascii_letters, 34),
+    "base64": (string.ascii_letters + string.digits + "+/", 40),
+    "capitals": (string.ascii_uppercase + "234567", 20),
+    "base36": (string.ascii_lowercase + string.digits, 25),
+}
+
+
+@pytest.mark.parametrize("kind", ALPHABETS)
+@pytest.mark.parametrize("form", ["connect('{}')", "!tool init {}", "go()  # mine is {}", "%%bash\nuse {}"])
+def test_a_random_key_is_masked_whatever_it_is_called(kind, form):
+    (alphabet, length), source = ALPHABETS[kind], random.Random(0)
+    keys = ["".join(source.choices(alphabet, k=length)) for _ in range(300)]
+    assert sum(key in mask_code(form.format(key)) for key in keys) <= 3
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "Wav2Vec2ForCTC.from_pretrained('facebook/wav2vec2-base-960h')",
+        "load('HuggingFaceTB/SmolLM2-135M-Instruct', 'Qwen/Qwen2.5-7B', 'tf_efficientnetv2_s.in21k_ft_in1k')",
+        "names = ['T5ForConditionalGeneration', 'Seq2SeqTrainingArguments', 'XLMRobertaForSequenceClassification']",
+        "read('/kaggle/input/jigsaw-multilingual-toxic-comment-classification/validation-processed-seqlen128.csv')",
+        "print(f'Epoch {epoch:03d}: {loss:.4f}', '%Y%m%d-%H%M%S', 'Conv2dNormActivation')",
+        "aB3xQ9zK7mW2pL5v = 1",
+        "!torchrun --nproc_per_node=2 train.py --output_dir runs/bert20240115 --token $HF_TOKEN",
+    ],
+)
+def test_names_of_models_files_and_variables_are_no_keys(code):
+    assert mask_code(code) == code
+
+
+@pytest.mark.parametrize("unit", ["a", "a1", "'", '"\\', "://a:", "--token ", "Aa1!", "/a+", "#", "!\\\n", '"""\n'])
+def test_hostile_text_keeps_its_lines(unit):
+    text = unit * 10_000
+    assert mask_code(text).count("\n") == mask(text).count("\n") == text.count("\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "kept"),
+    [
+        (
+            "python -m deepspeed.launcher --nproc=2 a.py --name ann 5",
+            "python -m deepspeed.launcher --nproc a.py --name 5",
+        ),
+        ("python -c from multiprocessing.forkserver import main; main(3)", "python -c multiprocessing.forkserver"),
+        ("/bin/sh -c echo hunter2", "/bin/sh -c"),
+    ],
+)
+def test_a_command_line_is_saved_in_outline(command, kept):
+    assert outline(command).rpartition(" #")[0] == kept
+
+
+@pytest.mark.parametrize(
+    ("cell", "needed"),
+    [
+        ("{}['lr']", []),
+        ("os.getcwd()", [0]),
+        ("print(size)", [2]),
+        ("train()", [2, 3, 4, 5, 7]),
+        ("get_ipython().run_cell_magic('time', '', 'rows')", [2, 4, 5]),
+    ],
+)
+def test_the_cells_that_make_or_change_what_a_cell_uses(cell, needed):
+    earlier = [
+        "import os, wandb",
+        "wandb.login(key='k')\nos.environ['A'] = 'b'",
+        "size = 5",
+        "def train():\n    log = 1\n    return rows, log, rate",
+        "rows = [0] * size",
+        "rows.append(1)",
+        "log = 'x'\nprint(rows)",
+        "rate = 0.1",
+    ]
+    assert cells_needed(cell, earlier) == needed
+
+
 def test_only_listed_environment_variables_are_kept():
     environment = {"PJRT_DEVICE": "TPU", "HF_TOKEN": SECRET, "HOME": "/home/ann", "PJRT_DEVICE_KEY": SECRET}
     assert allowed_environment(environment) == {"PJRT_DEVICE": "TPU"}
@@ -73,9 +156,9 @@ def test_only_listed_environment_variables_are_kept():
 
 def test_every_string_of_a_record_is_masked_on_writing():
     text = f"hf_{SECRET}"
-    line = writer.encode({"k": "error", "message": text, "frames": [{"file": "a.py", "line": 1, "source": text}]})
+    line = writer.encode({"k": "error", "message": text, "frames": [{"file": "a.py", "line": 1, "source": repr(text)}]})
     assert SECRET.encode() not in line
-    assert parse(line).frames[0].source == MASK
+    assert parse(line).frames[0].source == repr(MASK)
 
 
 @pytest.mark.parametrize("code", ["\x1b[2J", "\x1b]0;title\x07", "\x1bc", "\x9b2J", "\x08", "\r", "\u202e", "\ud800"])

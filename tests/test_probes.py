@@ -7,7 +7,6 @@ import pytest
 from harness import cap, nbguard, need
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="only top-level code is traced there")
 def test_the_line_that_grew_is_blamed_not_the_slow_or_the_busiest_one(kernel):
     kernel.run("""%%guard --limit 300M
 import time
@@ -59,6 +58,7 @@ def test_a_debuggers_trace_function_is_left_in_place(kernel):
     assert kernel.run("sys.gettrace() is mine").value == "True"
 
 
+@pytest.mark.oom
 def test_diagnosis_works_without_probes_or_py_spy(tmp_path):
     grow = "import time\nkept = []\nwhile True:\n    kept.append(b'x' * (2 << 20))\n    time.sleep(0.03)"
     with cap(250) as prefix:

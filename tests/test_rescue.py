@@ -81,6 +81,7 @@ def test_a_limit_can_be_rehearsed_without_a_cap(tmp_path):
         assert kernel.run("%%guard --rescue --limit 400M\n" + WORKERS.replace("100", "5")).ended == "Rescued"
 
 
+@pytest.mark.oom
 def test_by_default_linux_takes_a_worker_before_a_larger_kernel(tmp_path):
     cell = """%%guard
 import subprocess, sys, time

@@ -10,6 +10,7 @@ from harness import Kernel, need
 pytestmark = [pytest.mark.training, pytest.mark.colab]
 
 
+@pytest.mark.oom
 def test_xmp_spawn_whose_ranks_each_load_xlm_r(tmp_path):
     need("torch", "torch_xla", "transformers")
     from huggingface_hub import snapshot_download
@@ -41,6 +42,7 @@ def train(index):
     assert "torch_dtype" not in result.text  # these versions of transformers call it dtype
 
 
+@pytest.mark.oom
 def test_a_trainer_built_before_the_cell_dies_in_evaluation(tmp_path):
     need("torch", "transformers", "accelerate")
     with Kernel(tmp_path, cap_mb=1200, env={"USE_TORCH_XLA": "0"}) as kernel:

@@ -23,6 +23,7 @@ print('full', flush=True)
 time.sleep(100)"""
 
 
+@pytest.mark.oom
 def test_an_oom_kill_leaves_reports_and_is_shown_once(tmp_path):
     with Kernel(tmp_path, cap_mb=350) as kernel:
         result = kernel.run("%%guard\n" + LEAK.format(pause=0.02))
@@ -100,6 +101,7 @@ def test_the_trace_alone_gives_a_verdict_when_the_recorder_dies_too(tmp_path):
     assert not os.path.exists(json.loads(header)["scratch"])
 
 
+@pytest.mark.oom
 def test_a_batch_run_logs_the_warning_and_the_verdict(tmp_path):
     cells = ["%load_ext nbguard", "%%guard\n" + LEAK.format(pause=0.05), "print('never')"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])

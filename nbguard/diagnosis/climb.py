@@ -164,6 +164,11 @@ def top_before(timeline: Timeline, t: float | None) -> Point | None:
     # At the limit the total is flat while Linux reclaims, so the latest such point knows most.
     recent = [point for point in recent if len(point.row) >= len(recent[0].row) or point.t < t - 0.05] or recent
     highest_bytes = max(point.used_bytes for point in recent)
+    # A cell that frees what its last run left, and fills up again, has a top at each end. The second is the failure's.
+    dip_s = max((point.t for point in recent if point.used_bytes < highest_bytes / 2), default=0)
+    again = [point for point in recent if point.t > dip_s]
+    if any(point.used_bytes > 0.85 * highest_bytes for point in again):
+        recent, highest_bytes = again, max(point.used_bytes for point in again)
     highest = [point for point in recent if point.used_bytes >= 0.995 * highest_bytes]
     # A victim leaves the list of processes before its memory leaves the total.
     anon_kib = [sum(point.row[3::5]) for point in highest]

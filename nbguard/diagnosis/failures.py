@@ -58,7 +58,7 @@ def failure_clues(timeline: Timeline) -> list[Clue]:
 
 def telling_outputs(timeline: Timeline) -> list[r.Output]:
     """Stderr, and the `!` lines that ran Python or ended by a signal. Any other may only have printed an old log."""
-    births = [process.born_s for process in timeline.processes if process.role != "other" and not process.is_kernel]
+    births = [process.born_s for process in timeline.processes if ran_python(process) or process.role == "launcher"]
     return [
         output
         for output in timeline.outputs[-20:]
@@ -158,8 +158,8 @@ def _ending(process: Process, signal: str | None, root_error: r.Error | None) ->
     ended_s = process.ended_s
     errors = [error for error in process.errors if not error.type.endswith(_STOPS)]
     # An exception that a pool sent back counts only if the cell then raised it.
-    raised = [e for e in errors if e.fatal or (root_error and e.message[:80] in root_error.message and e.type)]
-    raised = [e for e in raised if e.fatal or (root_error and e.type.rpartition(".")[2] in error_text(root_error))]
+    said = error_text(root_error) if root_error else ""
+    raised = [e for e in errors if e.fatal or error_text(e).partition("\n")[0][:100] in said]
     # A program may show an exception through sys.excepthook, and go on.
     error = next((e for e in raised if not (e.fatal and process.code == 0)), None)
     if error and not (weak := follows_another(error) or error.type.endswith("BrokenPipeError")):

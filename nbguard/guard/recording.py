@@ -156,7 +156,7 @@ class Recording:
         errors: list[OSError] = []
         for folder in (self._home, *folders.spare_folders(self._home)):
             try:
-                folders.make_run_folder(folder)
+                folders.create_run_folder(folder)
                 writer.append(os.path.join(folder, folders.TRACE), header)
             except OSError as error:
                 errors.append(error)

@@ -12,7 +12,7 @@ from ..trace.descriptors import Lasting
 from ..trace.spool import Spool, fault_file
 
 _FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
-_NOWHERE = 2**31 - 1  # no descriptor has this number
+_NOWHERE = 1 << 30  # no descriptor has this number
 _Action = ctypes.c_void_p * 32  # room for a struct sigaction, whose first field is the handler
 _sigaction = ctypes.PyDLL(None)["sigaction"]
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import deque
 
 from ..trace import descriptors
 from ..trace.shared_memory import OwnSharedMemory
 
 Site = tuple[str, int, str]  # file, line, function
+STEP_BYTES = 256 << 10
 STATM = "/proc/self/statm"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -44,6 +46,7 @@ class Ledger:
         self.site: Site | None = None
         self.unreported: dict[Site | None, list[int]] = {}  # bytes and visits
         self._visit = 0
+        self._rises = ""  # for each recent sample, "+" or "-"
         self._recent: deque[Charge] = deque(maxlen=16)
 
     def enter(self, site: Site | None, statm: bytes) -> None:
@@ -57,6 +60,17 @@ class Ledger:
         now_bytes, file_backed_bytes, _ = sizes()
         if now_bytes:
             self._move_to(now_bytes + self._shared.update(file_backed_bytes), traced)
+
+    def sample(self, site: Site | None) -> None:
+        """Without the tracer. A rise that is seen once, between level looks, after another such, is one pass."""
+        now_bytes, file_backed_bytes, _ = sizes()
+        now_bytes += self._shared.update(file_backed_bytes)
+        rose = now_bytes - self.level_bytes > STEP_BYTES
+        stepping = rose and re.search(r"-\+-+$", self._rises) is not None
+        self._rises = (self._rises + "-+"[rose])[-64:]
+        self.site = site
+        self._visit += stepping
+        self._move_to(now_bytes, traced=stepping)
 
     def _move_to(self, now_bytes: int, traced: bool) -> None:
         change, self.level_bytes = now_bytes - self.level_bytes, now_bytes

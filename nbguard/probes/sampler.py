@@ -79,9 +79,10 @@ class Sampler:
         self.stack = stack
         traced = self._tracer.follow()
         self._note_phase(meaning.phase_of((file, function) for file, _, function in stack))
-        if not traced:
-            ledger.site = running[0] if running else None
-        ledger.settle(traced)
+        if traced:
+            ledger.settle(traced)
+        else:
+            ledger.sample(running[0] if running else None)
         if may_trace and scopes and self._wants_tracing():
             self._tracer.start(scopes, running)
         self._note_step()

@@ -37,7 +37,8 @@ def new_run_folder() -> str:
     return os.path.join(runs_folder(), f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
 
 
-def make_run_folder(folder: str) -> None:
+def create_run_folder(folder: str | None = None) -> str:
+    folder = folder or new_run_folder()
     parent = os.path.dirname(folder)
     os.makedirs(parent, mode=0o700, exist_ok=True)
     if os.path.dirname(parent) in SPARE_ROOTS and os.path.basename(parent).startswith("nbguard-spare-"):
@@ -47,6 +48,7 @@ def make_run_folder(folder: str) -> None:
     if all(is_run_id(name) for name in os.listdir(parent)):
         with suppress(OSError), open(os.path.join(parent, ".gitignore"), "x") as file:
             file.write("*\n")
+    return folder
 
 
 def remove_run_folder(folder: str | os.PathLike[str]) -> None:

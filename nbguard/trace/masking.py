@@ -33,9 +33,11 @@ _PLACES = [
         r"(?:auth=|login|HTTPBasicAuth)\([\"'][^\"'\n]{1,200}[\"'], {0,4}[\"']([^\"'\n]{1,400})[\"']",
     )
 ]
-# In code, these are looked for inside literals only: `login(token=token)` holds no secret.
+# As in a URL, a connection string or an environment. `login(token=token)` is code, and holds no secret.
 _UNQUOTED = re.compile(
-    rf"(?:{_NAME}|(?-i:KEY)|[?&](?:key|sig))(?:=|(?<=word): )(?![$<{{\[\"'])([^\s&\"';,)]{{4,4000}})", re.I
+    rf"(?:{_NAME}|(?-i:KEY)|[?&](?:key|sig))(?:=|(?<=word): )"
+    r"(?![$<{\[\"']|[\w.]{1,80}[,)(\[])([^\s&\"';]{4,4000})",
+    re.IGNORECASE,
 )
 _LITERAL = re.compile(
     r"^[ \t]*(?:[\w.]+ *= *)?[!%](?:.*\\\n)*.*|#.*"
@@ -64,9 +66,11 @@ def _is_random(run: str) -> bool:
         return False
     pieces, numbers = _PIECE.findall(run), len(re.findall(r"\d+", run))
     oddness = sum(map(_oddness, pieces))
-    if run.islower() or run.isupper():
-        return (len(run) >= 16 and (numbers >= 3 or (numbers > 0 and oddness >= 1) or oddness >= 2)) or len(run) >= 30
-    return oddness >= 1.1 if numbers else len(run) >= 16 and oddness >= 1.5 and len(run) / len(pieces) < 3.6
+    if run.isupper():
+        return len(run) >= 16 and (numbers > 0 or oddness >= 2)
+    if run.islower():
+        return len(run) >= 30 or (len(run) >= 16 and numbers + oddness >= 2.5)
+    return oddness >= 1.1 if numbers else len(run) >= 16 and oddness >= 1.1 and len(run) / len(pieces) < 5
 
 
 def _hide_word(match: re.Match[str]) -> str:

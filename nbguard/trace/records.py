@@ -273,7 +273,7 @@ class Growth(ProcessRecord):
 
     frame: Frame | None = None
     bytes: int = 0
-    visits: int = 0  # separate runs of the line that grew memory; 0 where it was sampled, not traced
+    visits: int = 0  # separate runs of the line that grew memory; 0 where they could not be told apart
     phase: str | None = None
     read_bytes: int = 0
 

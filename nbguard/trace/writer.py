@@ -77,7 +77,7 @@ class TraceWriter:
             path = os.path.join(folder, folders.TRACE)
             if path != self.path or not self.in_place:
                 with suppress(OSError):
-                    folders.make_run_folder(folder)
+                    folders.create_run_folder(folder)
                     self._copy_to(path)
                     left, self.path = os.path.dirname(self.path), path
                     self._reopen()

@@ -1,0 +1,153 @@
+"""Which children's failures fail a cell, and which failure is the one to explain."""
+
+import json
+import sys
+
+import pytest
+from harness import Kernel, nbguard
+
+SETUP = """
+import concurrent.futures, ctypes, multiprocessing, os, subprocess, sys, time
+fork, python = multiprocessing.get_context('fork'), sys.executable
+MISSING, CRASH = [python, '-c', 'import apex'], [python, '-c', 'import ctypes; ctypes.string_at(0)']
+def run(command, **options): return subprocess.run(command, capture_output=True, **options)
+def crash(): ctypes.string_at(0)
+def joined(target, *args, context=fork):
+    worker = context.Process(target=target, args=args)
+    worker.start(); worker.join()
+    return worker
+open('old.log', 'w').write('Traceback (most recent call last):\\nRuntimeError: CUDA out of memory.\\n')
+open('setup.sh', 'w').write(f'{python} -c "import apex" 2>/dev/null || echo missing\\n')
+open('probing.py', 'w').write(f'import subprocess; subprocess.run({CRASH})')
+"""
+HEALTHY = {
+    "a feature test": "run(MISSING).returncode",
+    "a feature test that crashes": "run(CRASH).returncode",
+    "a caught CalledProcessError": "try: run(MISSING, check=True)\nexcept subprocess.CalledProcessError: pass",
+    "os.system": "os.system(f'{python} -c \"import apex\" 2>/dev/null')",
+    "os.fork": "os.waitpid(os.fork() or os.abort(), 0)",
+    "a timeout": "try: run([python, '-c', 'import time; time.sleep(99)'], timeout=0.3)\nexcept Exception: pass",
+    "a worker whose status is read": "fallback = joined(crash).exitcode != 0",
+    "a caught broken pool": "with concurrent.futures.ProcessPoolExecutor(1, fork) as pool:\n"
+    "    pool.submit(crash).exception()",
+    "a caught task": "with fork.Pool(1) as pool:\n    pool.apply_async(int, ['x']).wait()",
+    "an old log": "!cat old.log; false",
+    "an old log from Python": "!{python} -c \"print(open('old.log').read()); exit(1)\"",
+    "a line's own timeout": "!timeout 0.3 {python} -c 'import time; time.sleep(99)'",
+    "a line's own SIGKILL": "!timeout -s KILL 0.3 sleep 99",
+    "a line that tests the status": "!{python} -c 'import apex' || echo missing",
+    "a script that tests the status": "!sh setup.sh",
+    "a program that tests the status": "!{python} probing.py",
+    "a line whose status is read": "!{python} -c 'import apex'\nhave = _exit_code == 0",
+    "a captured line": "said = !{python} -c 'import apex'",
+    "a closed pipe": "!{python} -c 'while True: print(1)' | head -1",
+    "a usage error": "!sh -c 'exit 129'",
+}
+FAILING = {
+    "a line's traceback": ("!{python} -c 'import apex'", "exception", "worker"),
+    "the same through tee": ("!{python} -c 'import apex' 2>&1 | tee log", "exception", "worker"),
+    "the same without a probe": ("!{python} -I -c 'import time; time.sleep(0.5); import apex'", "exception", None),
+    "a line's crash": ("!{python} -c 'import ctypes; ctypes.string_at(0)'", "native-crash", "worker"),
+    "a worker that is only joined": ("joined(crash)", "native-crash", "worker"),
+    "a checked child": ("run(MISSING)\nrun(CRASH, check=True)", "native-crash", "worker"),
+    "the last of a loop": (
+        "for command in CRASH, MISSING: run(command, check=command is MISSING)",
+        "exception",
+        "worker",
+    ),
+    "a status that is raised on": (
+        "done = run(CRASH)\nif done.returncode:\n    raise OSError",
+        "native-crash",
+        "worker",
+    ),
+    "an asserted status": ("codes = [joined(crash).exitcode]\nassert not any(codes)", "native-crash", "worker"),
+    "a bug after a feature test": ("run(CRASH)\n{}['lr']", "exception", "kernel"),
+    "a raise after a feature test": ("have = run(CRASH).returncode == 0\nraise ValueError", "exception", "kernel"),
+    "a worker's bug after its own test": ("joined(lambda: run(CRASH) and\n    1 / 0)", "exception", "worker"),
+    "an old log before a bug": ("!cat old.log; false\nrun(['false'], check=True)", "exception", "kernel"),
+}
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("outcomes")) as started:
+        assert started.run(SETUP).ended == "ok"
+        yield started
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_failure_that_the_cell_went_on_from_is_none(kernel, name):
+    assert kernel.run("%%guard\n" + HEALTHY[name]).ended == "ok"
+    report = kernel.report()
+    assert (report["outcome"], report["cause"]) == ("completed", None), report["headline"]
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_the_failure_that_ended_the_cell_is_explained(kernel, name):
+    cell, cause, role = FAILING[name]
+    kernel.run("%%guard\n" + cell)
+    report = kernel.report()
+    assert (report["outcome"], report["cause"]) == ("failed", cause), report["headline"]
+    assert role is None or report["first_failure"]["role"] == role
+
+
+def test_a_survived_failure_is_a_note(kernel):
+    kernel.run("%%guard\nrun(CRASH)\n{}['lr']")
+    [note] = kernel.report()["notes"]
+    assert "SIGSEGV" in note
+    assert "went on" in note
+
+
+def test_an_interrupt_is_not_put_down_to_a_feature_test(kernel):
+    cell = "%%guard\nrun(CRASH)\ntime.sleep(2.5)\nprint(flush=True)\ntime.sleep(99)"
+    kernel.run(cell, interrupt_when=lambda seen: seen.stdout)
+    assert (kernel.report()["outcome"], kernel.report()["cause"]) == ("interrupted", None)
+
+
+def test_a_fork_server_that_is_older_than_the_guard(kernel):
+    kernel.run("server = multiprocessing.get_context('forkserver')\njoined(int, context=server)")
+    for _ in range(2):
+        kernel.run("%%guard\njoined(int, 'x', context=server)")
+        assert "raised ValueError" in kernel.report()["headline"]
+    assert kernel.run("joined(int, context=server).exitcode").value == "0"
+
+
+def test_cupys_memory_error_is_about_the_device(kernel):
+    kernel.run("class OutOfMemoryError(MemoryError):\n    __module__ = 'cupy.cuda.memory'")
+    kernel.run("%%guard --rescue\nraise OutOfMemoryError('Out of memory allocating 8,000,000,000 bytes')")
+    assert (kernel.report()["outcome"], kernel.report()["cause"]) == ("failed", "device-oom")
+
+
+def test_a_limit_above_the_real_one_is_mentioned(kernel):
+    assert "--limit 900" in kernel.run("%%guard --limit 900T\npass").stderr
+    assert "leaves more room than there is" in kernel.report()["notes"][0]
+
+
+def test_shared_anonymous_memory_belongs_to_its_maker_alone(kernel):
+    kernel.run("""%%guard --limit 330M
+import mmap
+buffers = []
+for _ in range(30):
+    buffers.append(mmap.mmap(-1, 8 << 20)); buffers[-1].write(b'x' * (8 << 20))
+    time.sleep(0.1)
+joined(lambda: [buffer[::4096] for buffer in buffers] and time.sleep(0.5))
+del buffers""")
+    report = kernel.report()
+    assert (report["pattern"], report["where"]["line"]) == ("leak", 5)
+    assert report["processes"][0]["peak_bytes"] > 240 << 20
+    assert report["peak_bytes"] < report["processes"][0]["peak_bytes"] + (60 << 20)
+
+
+@pytest.mark.oom
+def test_a_survived_failure_does_not_hide_an_oom(tmp_path):
+    with Kernel(tmp_path, cap_mb=350) as kernel:
+        kernel.run(SETUP)
+        kernel.run("%%guard\nrun(MISSING)\nassert joined(lambda: b'x' * (1 << 30)).exitcode == 0")
+        report = kernel.report()
+    assert (report["cause"], report["confidence"]) == ("host-oom", "confirmed")
+
+
+@pytest.mark.parametrize(("last", "expected"), [("true", None), ('$0 -c "import os; os.abort()"', "native-crash")])
+def test_a_commands_script_may_test_for_a_feature(tmp_path, last, expected):
+    nbguard("run", "--", "sh", "-c", f'$0 -c "import apex"; {last}; exit $?', sys.executable, cwd=tmp_path)
+    assert json.loads(nbguard("report", "--json", cwd=tmp_path).stdout)["cause"] == expected
