@@ -2,8 +2,8 @@
 
 python benchmarks/cpython.py [MODULE ...] [--rescue]
 
-Each module runs in a process of its own, inside `with nbguard.guard():` or not, so its children are probed too. It needs
-an interpreter with the `test` package, as pyenv builds it. A difference counts only if a rerun of that test repeats it.
+Each module runs in a process of its own, inside `with nbguard.guard():` or not, so its children are probed too.
+It needs an interpreter with the `test` package, as pyenv builds it. A test that differs is run once more, both ways.
 """
 
 import argparse
@@ -17,9 +17,9 @@ from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
-MODULES = """signal threading thread threadsignals threading_local subprocess os posix fork1 wait3 wait4 fcntl pty select
-selectors resource mmap faulthandler sys sys_settrace sys_setprofile monitoring trace bdb frame scope gc weakref atexit
-exceptions generators interpreters _xxsubinterpreters _interpreters multiprocessing_fork.test_processes
+MODULES = """signal threading thread threadsignals threading_local subprocess os posix fork1 wait3 wait4 fcntl pty
+select selectors resource mmap faulthandler sys sys_settrace sys_setprofile monitoring trace bdb frame scope gc weakref
+atexit exceptions generators interpreters _xxsubinterpreters _interpreters multiprocessing_fork.test_processes
 multiprocessing_forkserver.test_misc multiprocessing_spawn.test_misc concurrent_futures.test_process_pool"""
 TIMEOUT_S = 600
 
@@ -84,7 +84,7 @@ def compare(module, way):
     print(f"{module:40} {passed[0]:5} pass unguarded, {passed[1]:5} guarded", flush=True)
     for name in differing():
         outcome, why = guarded.get(name, ("not run", ""))
-        print(f"  {name}: {plain[name][0]} unguarded, {outcome} guarded", *why.splitlines()[-4:], sep="\n      ")
+        print(f"  {name}: {plain[name][0]} unguarded, {outcome} guarded", *why.splitlines()[-1:], sep="\n      ")
     return passed
 
 

@@ -68,6 +68,7 @@ def test_libraries_that_reserve_much_run_near_the_limit(tmp_path, module, cell):
         ("raise ValueError('not enough memory entries')", "ValueError"),
         ("raise MemoryError('my own budget')", "MemoryError"),
         ("raise OSError(12, 'Cannot allocate memory')", "OSError"),
+        ("int('Cannot allocate memory')", "ValueError"),
         ("numpy.ones(1 << 45)", "MemoryError"),
     ],
 )

@@ -6,9 +6,9 @@ import ast
 import re
 
 from ..trace.frames import CHECKPOINT, DATA, EVALUATION, IMPORTING, MODEL, OPTIMIZER, TRAINING
-from ..trace.records import Frame
+from ..trace.records import Growth
 from . import syntax
-from .blame import Site, keeper, source_of, text_of
+from .blame import Site, keeper, source_of, text_of, working_line
 from .timeline import Timeline
 
 LOADING = (IMPORTING, DATA, MODEL, OPTIMIZER)
@@ -74,13 +74,16 @@ def is_kept_each_pass(timeline: Timeline, site: Site) -> bool:
     return site.frame is not None and site.visits >= 3 and keeper(timeline, site.frame) is not None
 
 
-def _same_line(frame: Frame | None, other: Frame) -> bool:
-    return frame is not None and (frame.file, frame.line) == (other.file, other.line)
+def counted_growth(timeline: Timeline, site: Site) -> list[Growth]:
+    """The line's rises whose passes were counted."""
+    rises = [growth for growth in site.process.growth if growth.visits and growth.bytes > 0]
+    frames = (working_line(timeline, growth.frame) for growth in rises)
+    here = site.frame and (site.frame.file, site.frame.line)
+    return [growth for growth, frame in zip(rises, frames, strict=True) if frame and (frame.file, frame.line) == here]
 
 
 def planned_bytes(timeline: Timeline, site: Site) -> int | None:
     """What a line will have added when its loop ends, where the loop's length is written in the source."""
-    frame = site.frame
-    traced = [g for g in site.process.growth if g.visits and g.bytes > 0 and frame and _same_line(g.frame, frame)]
+    frame, traced = site.frame, counted_growth(timeline, site)
     count = syntax.passes(text_of(timeline, frame), frame.line) if frame and traced else None
     return count * sum(g.bytes for g in traced) // sum(g.visits for g in traced) if count else None

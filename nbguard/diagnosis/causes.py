@@ -288,7 +288,7 @@ def _unexplained(timeline: Timeline, ending: Ending | None, t: float, shown: str
         note = "This Linux kept no exit status for it. A direct os._exit() would look the same."
         return Cause("killed", "likely", ending, ["It ended without an exception or a fatal-signal stack."], [note])
     alone = not any(process.role in ("worker", "loader") and not process.is_root for process in timeline.processes)
-    if ending and ending.error and alone and ending.process.rank is None:
+    if ending and ending.error and (alone or ending.error.type == "CalledProcessError") and ending.process.rank is None:
         return Cause("exception", "confirmed", ending, message=shown)
     evidence = [f"It exited with status {code}."] if code is not None else []
     note = "Look in the job's own output for the first error."

@@ -7,7 +7,7 @@ from statistics import median
 
 from ..trace.frames import CHECKPOINT, DATA, EVALUATION, IMPORTING, MODEL, OPTIMIZER, TRAINING
 from ..units import format_duration, format_size
-from .activity import activity, is_kept_each_pass
+from .activity import activity, counted_growth, is_kept_each_pass
 from .blame import Site, heaviest_line, own_frames, source_of, statement_at, user_frame, where_of
 from .climb import Climb
 from .leftovers import held_before_cell, other_process
@@ -139,8 +139,7 @@ def _per_step(climb: Climb, sites: list[Site], rate: float) -> int | None:
     steps = [step for step in sites[0].process.steps if step.t <= climb.top.t][-50:] if sites else []
     if len(steps) > 1 and steps[-1].step > steps[0].step:
         return int(rate * (steps[-1].t - steps[0].t) / (steps[-1].step - steps[0].step))
-    traced = [g for site in sites[:1] for g in site.process.growth if g.visits and g.frame == site.frame]
-    sizes = [growth.bytes // growth.visits for growth in traced if growth.bytes > 0]
+    sizes = [growth.bytes // growth.visits for site in sites[:1] for growth in counted_growth(climb.timeline, site)]
     # Smaller objects come out of the allocator's arenas, so a pass that grew memory stands for many that did not.
     return int(median(sizes)) if sizes and median(sizes) > 1 << 20 else None
 

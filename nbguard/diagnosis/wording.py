@@ -76,7 +76,7 @@ def summary(timeline: Timeline, verdict: Verdict, cause: Cause, top: Point | Non
     span = "cell" if timeline.header.mode in ("cell", "session") else "run"
     when = f"{format_duration(max(0, top.t - timeline.start_s))} into the {span}"
     if cause.name is None:
-        return f"Host RAM peaked at {used}, {when}."
+        return f"Host RAM peaked at {used}, {when}." + " Part of the run was not recorded." * bool(timeline.gaps)
     if cause.name == "host-oom":
         versions = (name for process in timeline.processes for name in process.settings)
         device = "TPU" if "version.torch_xla" in versions else "GPU" if timeline.devices else None

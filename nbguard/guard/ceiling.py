@@ -85,12 +85,18 @@ class Ceiling:
             module, owner, name = hook
             if (kind := imported(module, owner)) is not None and hook in self._unhooked:
                 self._unhooked.remove(hook)
-                self._patches.surround(kind, name, self.give_way, finally_=self.resume)
+                with suppress(AttributeError):  # this release of the library lacks it
+                    self._patches.surround(kind, name, self.give_way, finally_=self.resume)
 
     def set_share(self, share_bytes: int | None) -> None:
         """How much RAM this process may hold; None if that is not known."""
         self._share_bytes = share_bytes
-        self._apply()
+        # Never wait: the main thread may hold the lock, and be waiting in a signal handler for this one.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._apply()
+            finally:
+                self._lock.release()
 
     def expect(self, scope: Scope | None) -> None:
         self._hook_new_imports()

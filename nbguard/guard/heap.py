@@ -8,6 +8,7 @@ import traceback
 from contextlib import suppress
 
 from ..probes.ledger import anon_bytes
+from ..units import MIB
 
 _owed_above: list[int] = []  # set by a rescue whose memory is still held: the size at which that has been returned
 
@@ -17,18 +18,19 @@ def _trim() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def give_back(error: BaseException | None) -> None:
-    """Free what only the stopped functions' locals held."""
-    full_bytes = anon_bytes()
+def give_back(error: BaseException | None, before_bytes: int) -> None:
+    """Free what only the stopped functions' locals held. `before_bytes` is the size when the code began."""
+    enough_bytes = before_bytes + max(32 * MIB, (anon_bytes() - before_bytes) // 4)
+    _owed_above[:] = [min([enough_bytes, *_owed_above])]
     for _ in range(10):
         if error is not None:
-            traceback.clear_frames(error.__traceback__)
             for frame, _line in traceback.walk_tb(error.__traceback__):
-                # Up to Python 3.12, showing the traceback left a copy of the locals. Reading them again empties it.
-                frame.f_locals  # noqa: B018
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
+                    # Up to Python 3.12, showing the traceback left a copy of the locals. This brings it up to date.
+                    frame.f_locals  # noqa: B018
             error = error.__context__
     gc.collect()
-    _owed_above[:] = [full_bytes // 3]
     trim_if_owed()
 
 

@@ -89,9 +89,9 @@ class GuardedCode(Run):
         finally:
             if not goes_on:
                 self.close()
-        if self._rescue and self._rescue.happened:
+        if self._rescue:
             with self.faults.contained("free the stopped code's memory"):
-                heap.give_back(error)
+                self._rescue.give_back(error)
 
     def dismiss(self) -> None:
         """Close a session's run, which has nothing to report."""

@@ -14,8 +14,10 @@ from types import FrameType
 from ..diagnosis.failures import clues_in
 from ..errors import Rescued, contained
 from ..probes.exceptions import behind, error_fields
+from ..probes.ledger import anon_bytes
 from ..probes.reach import Scope
 from ..trace import ceilings, machine
+from . import heap
 from .ceiling import Ceiling
 from .danger import DangerCall
 from .handlers import Handler
@@ -42,7 +44,9 @@ def _is_refusal(error: BaseException | None) -> bool:
             break
         while step.tb_next:
             step = step.tb_next
-        if step.tb_frame.f_code.co_code[step.tb_lasti] not in _RAISES and (fields := error_fields(error)):
+        native = step.tb_frame.f_code.co_code[step.tb_lasti] not in _RAISES
+        about_a_value = isinstance(error, ValueError | LookupError | TypeError)
+        if native and not about_a_value and (fields := error_fields(error)):
             for clue in clues_in("{type}: {message}".format_map(fields))[:1]:
                 machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
                 return clue.cause == "host-oom" and (clue.asked_bytes or 0) <= machine_bytes
@@ -56,12 +60,13 @@ class Rescue:
         self._state = _State.OFF
         self.happened = False  # in the latest cell
         self._began, self._threads = machine.moment(), set[int]()
+        self._before_bytes = 0
         self._ceiling = Ceiling()
         self._handler = Handler(RESCUE_SIGNAL, self._handle)
 
     def arm(self, scope: Scope | None) -> None:
         self._began, self._threads = machine.moment(), set(sys._current_frames().keys())
-        self._state, self.happened = _State.ARMED, False
+        self._state, self.happened, self._before_bytes = _State.ARMED, False, anon_bytes()
         self._recording.spool.write("arm", moment=self._began)
         self._recording.wake()
         with self._monitor.lock:
@@ -154,6 +159,10 @@ class Rescue:
         rescued = Rescued(MESSAGE).with_traceback(error.__traceback__)
         rescued.__context__, rescued.__suppress_context__ = error, True
         return rescued
+
+    def give_back(self, error: BaseException | None) -> None:
+        if self.happened:
+            heap.give_back(error, self._before_bytes)
 
     def close(self) -> None:
         self._ceiling.close()

@@ -66,7 +66,7 @@ class _Rejoin:
 
     def __reduce__(self) -> tuple[object, ...]:
         path = os.path.join(STARTUP_FOLDER, "sitecustomize.py")
-        code = "with open(__file__, 'rb') as file: source = file.read()\nexec(compile(source, __file__, 'exec'))"
+        code = "import os\nif os.access(__file__, os.R_OK):\n    with open(__file__, 'rb') as file: exec(file.read())"
         return exec, (code, {"__file__": path, "token": self._token})
 
 

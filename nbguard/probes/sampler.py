@@ -77,7 +77,7 @@ class Sampler:
                 self._on_user_file(file)
         self._note_stillness(stack, ran)
         self.stack = stack
-        traced = self._tracer.follow()
+        traced = self._tracer.follow(scopes, running)
         self._note_phase(meaning.phase_of((file, function) for file, _, function in stack))
         if traced:
             ledger.settle(traced)

@@ -7,8 +7,7 @@ Python 3.12, can follow lines unnoticed. Older versions are sampled.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice, repeat
 from operator import itemgetter
 from time import perf_counter
@@ -22,6 +21,7 @@ from .reach import Scope, defined_in, reachable
 
 EVENTS = 1000  # in one burst, which is about 8 ms of work. A hot loop then runs at nearly full speed again
 LONGEST_S = 20.0
+TOOL_IDS = (5, 4, 3)  # 5 is set aside for optimizers, so a program is least likely to ask for it
 
 
 def _compiles_python() -> bool:
@@ -30,9 +30,10 @@ def _compiles_python() -> bool:
     return bool(counters and counters.get("frames"))
 
 
-def _calling(functions: Iterator[Callable[..., object]]) -> object:
-    """An object that passes each call on to the next of these functions, without running any bytecode."""
-    return type("Callback", (), {"__call__": property(partial(next, functions))})()
+class _Callback(chain):  # type: ignore[type-arg]
+    """A chain of functions that passes each call on to its next one, without running any bytecode."""
+
+    __call__ = property(next)
 
 
 class Burst:
@@ -49,8 +50,8 @@ class Burst:
         measuring = map(self.sizes.append, descriptors.readings(STATM, 128))
         steps = map(itemgetter(0), zip([line.__setitem__ for line in self.lines], measuring, strict=False))
         ignore = repeat(slice)  # it takes any three arguments, and keeps none
-        self.on_line = _calling(chain(steps, ignore))
-        self.on_leave = _calling(chain(map(itemgetter(0), zip(ignore, steps, strict=False)), ignore))
+        self.on_line = _Callback(steps, ignore)
+        self.on_leave = _Callback(map(itemgetter(0), zip(ignore, steps, strict=False)), ignore)
 
 
 class Tracer:
@@ -60,7 +61,7 @@ class Tracer:
         self._usable = self._monitoring is not None and getattr(sys, "_is_gil_enabled", lambda: True)()
         self._burst: Burst | None = None
         self._tool: int | None = None
-        self._watched: list[CodeType] = []
+        self._watched: dict[int, CodeType] = {}
         self._calls: list[Site] = []
         self._began_s = self.ended_s = 0.0
 
@@ -74,7 +75,7 @@ class Tracer:
         if not self._usable or _compiles_python():
             return
         self.stop()
-        self._tool = next((tool for tool in (4, 3) if monitoring.get_tool(tool) is None), None)
+        self._tool = next((tool for tool in TOOL_IDS if monitoring.get_tool(tool) is None), None)
         if self._tool is None:
             return
         monitoring.use_tool_id(self._tool, "nbguard")
@@ -86,9 +87,13 @@ class Tracer:
             monitoring.register_callback(self._tool, event, self._burst.on_leave)
         scopes = list(scopes)
         others = (scope for _, namespace in scopes[:1] for scope in islice(defined_in(namespace), 200))
-        self._watched = [code for code, _ in reachable([*scopes, *others])]
-        for code in self._watched:
-            monitoring.set_local_events(self._tool, code, events.LINE | events.PY_RETURN | events.PY_YIELD)
+        self._watch([*scopes, *others])
+
+    def _watch(self, scopes: list[Scope]) -> None:
+        events = self._monitoring.events
+        for code, _ in reachable(scopes):
+            self._watched[id(code)] = code
+            self._monitoring.set_local_events(self._tool, code, events.LINE | events.PY_RETURN | events.PY_YIELD)
 
     def replay(self) -> None:
         """Tell the ledger of the lines that have run since the last call."""
@@ -107,12 +112,19 @@ class Tracer:
         depth = next((depth for depth, call in enumerate(self._calls) if call[::2] == site[::2]), len(self._calls))
         self._calls[depth:] = [site]
 
-    def follow(self) -> bool:
-        """Replay, and end the burst once it is used up. Returns whether the ledger knows the running line."""
+    def follow(self, scopes: Sequence[Scope] = (), running: Sequence[Site] = ()) -> bool:
+        """Replay, and end the burst once it is used up. Returns whether the ledger knows the running line.
+
+        Code that is seen running, and that no name led to, is followed from now on.
+        """
         self.replay()
         spent = self._burst and (self._burst.replayed == EVENTS or perf_counter() - self._began_s > LONGEST_S)
         if self._burst and (spent or _compiles_python()):
             self.stop()
+        if self._burst and (new := [scope for scope in scopes if id(scope[0]) not in self._watched]):
+            self._watch(new)
+            self._calls = list(running)[::-1]
+            return False
         return self.active
 
     def stop(self) -> None:
@@ -123,7 +135,7 @@ class Tracer:
         tool, self._tool, self._burst, self.ended_s = self._tool, None, None, perf_counter()
         if tool is not None:
             while self._watched:
-                self._monitoring.set_local_events(tool, self._watched.pop(), 0)
+                self._monitoring.set_local_events(tool, self._watched.popitem()[1], 0)
             for event in ("LINE", "PY_RETURN", "PY_YIELD"):
                 self._monitoring.register_callback(tool, getattr(self._monitoring.events, event), None)
             self._monitoring.free_tool_id(tool)

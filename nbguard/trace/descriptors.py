@@ -13,6 +13,7 @@ import io
 import os
 import resource
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import repeat, tee
 from operator import itemgetter
 
@@ -31,9 +32,14 @@ def _transfers(path: str, flags: int, transfer: Callable[..., int], buffer: obje
     return map(itemgetter(0), zip(counts, map(_close, again), strict=False))
 
 
+@cache
+def _buffer_type(size: int) -> type[ctypes.Array[ctypes.c_char]]:
+    return ctypes.c_char * size  # ctypes would make the class anew after each collection
+
+
 def readings(path: str, size: int) -> Iterator[bytes]:
     """The start of a /proc file, read anew at each step and without running any bytecode."""
-    buffer = ctypes.create_string_buffer(size)
+    buffer = _buffer_type(size)()
     counts = _transfers(path, os.O_RDONLY, _read, buffer, size)
     return map(buffer.__getitem__, map(slice, map(max, counts, repeat(0))))  # type: ignore[arg-type]
 
