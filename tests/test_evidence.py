@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import FIND_RECORDER, Kernel, mount, recorders, wait_for
 
-from nbguard.recorder.sieve import BURST, LATEST, Sieve
+from nbguard.recorder.sieve import LATEST, Sieve
 from nbguard.trace import folders, writer
 from nbguard.trace.reader import TraceReader
 
@@ -111,12 +111,12 @@ def test_the_sieve_keeps_the_first_and_the_last_and_counts_the_rest():
     kept = []
     sieve = Sieve(kept.append, holds_source=False)
     for number in range(1000):
-        sieve.offer({"k": "error", "fatal": False, "n": number})
+        sieve.offer({"k": "error", "fatal": False, "n": number, "message": "x" * 110_000})
     sieve.offer({"k": "error", "fatal": True, "n": "fatal"})
     sieve.flush(0)
     *errors, skipped = kept
-    assert [error["n"] for error in errors] == [*range(BURST), "fatal", *range(1000 - LATEST, 1000)]
-    assert skipped["count"] == 1000 - BURST - LATEST
+    assert [error["n"] for error in errors] == [*range(10), "fatal", *range(1000 - LATEST, 1000)]
+    assert skipped["count"] == 1000 - 10 - LATEST
 
 
 def saved(kernel):

@@ -40,6 +40,8 @@ HEALTHY = {
     "a program that tests the status": "!{python} probing.py",
     "a line whose status is read": "!{python} -c 'import apex'\nhave = _exit_code == 0",
     "a captured line": "said = !{python} -c 'import apex'",
+    "a worker that a line kills": "worker = fork.Process(target=time.sleep, args=(99,))\nworker.start()\n"
+    "!kill -9 {worker.pid}\nworker.join()",
     "a closed pipe": "!{python} -c 'while True: print(1)' | head -1",
     "a usage error": "!sh -c 'exit 129'",
 }

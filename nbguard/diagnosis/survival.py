@@ -17,8 +17,7 @@ from .timeline import Process, Timeline
 
 AT_ONCE_S = 5
 _STATUS = re.compile(r"returncode|exitcode|_exit_code|\b(wait|poll|call|system|waitpid|wait4)\(")
-_SHELL_TESTS = re.compile(r"\|\||\$\?|(^|[;&]\s*)(if|while|until)\s")
-_SHELL_SIGNALS = re.compile(r"\b(timeout|p?kill|killall)\b")
+SENDS_SIGNALS = re.compile(r"\b(timeout|p?kill|killall)\b")
 
 
 def _is_worker(process: Process) -> bool:
@@ -61,6 +60,9 @@ class Survival:
     def deciding(self) -> list[Ending]:
         """The endings that may have ended the run, in their order."""
         kept = {ending for ending in self._endings if not self._went_on(ending.process)}
+        # An OOM kill is no reaction to anything, so what came well before it did not end the run.
+        oom_s = min((ending.t for ending in kept if ending.oom), default=0)
+        kept = {ending for ending in kept if ending.t >= oom_s - 2}
         died = any(ending.signal and not ending.weak for ending in kept)
         return [ending for ending in self._endings if ending in kept or (ending.oom and not died)]
 
@@ -117,21 +119,23 @@ class Survival:
     def after_clean_end(self) -> list[Ending] | None:
         """The endings behind a failure that no exception told of, or None. A `!` line may fail without any."""
         strong = [ending for ending in self._endings if not ending.weak and not ending.process.is_root]
-        for ending in strong:
-            unread = self._is_unread(ending.process) and self._parent(ending.process) is self._timeline.root
-            if ending.oom or (unread and ending.process.role != "other"):
+        unread = (e for e in strong if self._is_unread(e.process) and self._parent(e.process) is self._timeline.root)
+        for ending in [*(ending for ending in strong if ending.oom), *unread]:
+            if ending.oom or not (ending.process.role == "other" or self._killed_by_line(ending)):
                 return [ending]
         cell = self._timeline.cell
         lines = () if cell and "_exit_code" in cell.text else self._timeline.shell_lines
         return next((found for line in lines if (found := self._line_failure(line)) is not None), None)
 
+    def _killed_by_line(self, ending: Ending) -> bool:
+        lines = self._timeline.shell_lines if ending.signal == "SIGKILL" else ()
+        return any(line.sends_signals and line.began <= ending.t <= line.t + 1 for line in lines)
+
     def _line_failure(self, line: r.Command) -> list[Ending] | None:
-        if line.code in (130, -2) or (not line.code and _SHELL_TESTS.search(line.text)):
+        if line.code in (130, -2) or (not line.code and line.tests_status):
             return None
         born = [process for process in self._timeline.processes if line.began <= process.born_s <= line.t]
-        sends = any(
-            _SHELL_SIGNALS.search(text) for text in [line.text, *(p.command for p in born if p.role == "other")]
-        )
+        sends = line.sends_signals or any(SENDS_SIGNALS.search(p.command) for p in born if p.role == "other")
         fatal = CRASHES if sends else (*CRASHES, "SIGKILL", "SIGTERM")
         during = [self._ending_of[p] for p in born if p in self._ending_of and not self._went_on(p, in_line=True)]
         for ending in during:

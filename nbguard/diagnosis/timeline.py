@@ -179,7 +179,7 @@ class Timeline:
     @property
     def shell_lines(self) -> list[r.Command]:
         """A trace without `command` records has those that failed among its outputs."""
-        return self.commands or [r.Command(out.t, "", out.code, out.began) for out in self.outputs if out.code]
+        return self.commands or [r.Command(out.t, out.code, out.began) for out in self.outputs if out.code]
 
     def add(self, record: r.Record) -> None:
         self.now_s = max(self.now_s, record.t)

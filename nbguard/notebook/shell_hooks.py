@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
 
+from ..diagnosis.survival import SENDS_SIGNALS
 from ..errors import contained
 from ..probes.patches import Patches, hide_frame
 from ..probes.probe import Probe
 from ..probes.reach import Scope
 from ..trace.tail import TAIL_BYTES
 from .sources import Sources
+
+_TESTS = re.compile(r"\|\||\$\?|(^|[;&]\s*)(if|while|until)\s")
 
 
 class ShellHooks:
@@ -61,7 +65,8 @@ class ShellHooks:
             command, code = str(args[0] if args else kwargs.get("cmd")), shell.user_ns.get("_exit_code") or 0
             # A pipeline has the status of its last program, as in `python train.py | tee log`.
             self.command_failed |= bool(code) or "|" in command
-            spool.write("command", text=command[:500], code=code, began=began_s)
+            does = {"tests_status": bool(_TESTS.search(command)), "sends_signals": bool(SENDS_SIGNALS.search(command))}
+            spool.write("command", code=code, began=began_s, **does)
             if code:
                 spool.write("output", text=tail[0], code=code, began=began_s)
         return result

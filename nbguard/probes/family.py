@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from .probe import Probe
 
 _RANK_NAMES = ("rank", "local_rank", "global_rank", "index", "ordinal")
-# Their workers' failures reach the user's code as exceptions.
-_MANAGERS = ("multiprocessing.pool", "concurrent.futures", "torch.", "joblib.", "loky.")
 
 
 def _note_received(probe: Probe, pid: int) -> None:
@@ -120,6 +118,7 @@ def watch_feeder(probe: Probe, queue: type) -> None:
 
 def watch_workers(probe: Probe, base_process: type) -> None:
     probe.patches.observe(base_process, "_bootstrap", lambda process, *_, **__: _worker_starts(probe, process))
+    probe.patches.observe(base_process, "start", partial(_note_starter, probe), after=True)
     original, noted = vars(base_process)["exitcode"], set()
 
     def exitcode(process: Any) -> int | None:
@@ -137,6 +136,16 @@ def watch_workers(probe: Probe, base_process: type) -> None:
         return code  # type: ignore[no-any-return]
 
     probe.patches.replace(base_process, "exitcode", property(exitcode, doc=original.__doc__))
+
+
+def _note_starter(probe: Probe, process: object) -> None:
+    """A library that starts workers passes their failures on. The user's own code may never ask."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    managed = not (is_user_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__")
+    if type(pid := attributes(attributes(process).get("_popen")).get("pid")) is int:
+        probe.spool.write("identity", pid=pid, managed=managed)
 
 
 def _rank_argument(target: FunctionType, args: tuple[object, ...]) -> int | None:
@@ -159,7 +168,7 @@ def _worker_starts(probe: Probe, process: Any) -> None:
     method = class_attribute(type(process), "_start_method") or method
     rank = function and _rank_argument(function, args)
     probe.become(role)
-    probe.write("identity", role=role, rank=rank, start_method=method, managed=module.startswith(_MANAGERS))
+    probe.write("identity", role=role, rank=rank, start_method=method)
     fields["run"] = _reporting(probe, process.run)
     if role == "loader":
         _keep_crash_dump(probe)

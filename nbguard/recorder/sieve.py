@@ -10,7 +10,7 @@ from typing import Any
 Record = dict[str, Any]
 # A program can make these without end. Each kind may come in a burst, and then at a steady rate.
 _RATIONED = ("error", "signal", "output", "command")
-BURST, PER_SECOND = 200, 0.1
+BURST_BYTES, BYTES_PER_SECOND = 1 << 20, 100
 LATEST = 20  # of those over the ration, these are kept back for the end: the last one may be the cause
 
 
@@ -50,14 +50,15 @@ class Sieve:
 
     def _within_ration(self, record: Record) -> bool:
         key, now_s = (record["k"], record.get("fatal")), time.monotonic()
-        credit, then_s = self._credit.get(key, (BURST, now_s))
-        credit = min(BURST, credit + (now_s - then_s) * PER_SECOND)
-        self._credit[key] = credit - (credit >= 1), now_s
-        if credit < 1:
+        credit_bytes, then_s = self._credit.get(key, (BURST_BYTES, now_s))
+        credit_bytes = min(BURST_BYTES, credit_bytes + (now_s - then_s) * BYTES_PER_SECOND)
+        within = credit_bytes > 0
+        self._credit[key] = credit_bytes - (len(str(record)) if within else 0), now_s
+        if not within:
             latest = self._latest.setdefault(key, deque(maxlen=LATEST))
             self._skipped[record["k"]] += len(latest) == LATEST
             latest.append(record)
-        return credit >= 1
+        return within
 
     def flush(self, t: float) -> None:
         """At the end of a cell or of the run."""

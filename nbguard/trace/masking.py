@@ -45,7 +45,7 @@ _LITERAL = re.compile(
     re.MULTILINE,
 )
 _NOT_PYTHON = re.compile(r"^%%(?!guard|time|capture|prun|writefile .*\.py\b)", re.MULTILINE)
-_SHOWN_WORD = re.compile(r"-{1,2}[A-Za-z][\w-]{0,40}|\d{1,6}|[\w./+-]{1,200}\.(?:py|sh|json|ya?ml)")
+_SHOWN_WORD = re.compile(r"-[A-Za-z]|--[A-Za-z][\w-]{0,40}|\d{1,6}|[\w./+-]{1,200}\.(?:py|sh|json|ya?ml)")
 _HELPERS = re.compile(r"multiprocessing\.\w+|resource_tracker|compile_worker")
 
 

@@ -168,9 +168,10 @@ class Output(Record):
 class Command(Record):
     """A `!` line has ended."""
 
-    text: str = ""
     code: int = 0
     began: float = 0.0
+    tests_status: bool = False  # it acts on its programs' status itself, as with `||`
+    sends_signals: bool = False  # it runs `timeout` or `kill`
 
 
 @dataclass
