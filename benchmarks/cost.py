@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from harness import cap, environment
+from harness import cap, environment, recorders
 
 MIB = 1 << 20
 JOB = """
@@ -79,6 +79,7 @@ def measure(tool, workers, mebibytes, seconds):
         pids = json.loads((folder / "pids").read_text())
         last_s = psutil.Process(pids[1]).create_time() + seconds - time.time() + time.monotonic() - 4
         own = [top, *(child for child in top.children(recursive=True) if child.pid not in pids)]
+        own += recorders(folder / "runs")
         private = []
         for due_s in ((time.monotonic() + last_s) / 2, last_s):
             time.sleep(max(0, due_s - time.monotonic()))

@@ -76,6 +76,7 @@ def count():
     return total
 print(count())""",
     "the default excepthook": "import sys\nprint(sys.excepthook is sys.__excepthook__)",
+    "faulthandler": "import faulthandler\nprint(faulthandler.is_enabled())",
     "fork without a warning": "import os\nos.waitpid(os.fork() or os._exit(0), 0)",
     "subinterpreter": """
 import time

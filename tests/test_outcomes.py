@@ -64,6 +64,8 @@ FAILING = {
     ),
     "an asserted status": ("codes = [joined(crash).exitcode]\nassert not any(codes)", "native-crash", "worker"),
     "a bug after a feature test": ("run(CRASH)\n{}['lr']", "exception", "kernel"),
+    "a bug long after a joined worker": ("joined(crash)\ntime.sleep(1.5)\n{}['lr']", "exception", "kernel"),
+    "a queue that stays empty": ("joined(crash)\nfork.Queue().get(timeout=1.5)", "native-crash", "worker"),
     "a raise after a feature test": ("have = run(CRASH).returncode == 0\nraise ValueError", "exception", "kernel"),
     "a worker's bug after its own test": ("joined(lambda: run(CRASH) and\n    1 / 0)", "exception", "worker"),
     "an old log before a bug": ("!cat old.log; false\nrun(['false'], check=True)", "exception", "kernel"),

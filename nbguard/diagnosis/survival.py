@@ -16,6 +16,7 @@ from .failures import AFTERMATH_S, CRASHES, Ending
 from .timeline import Process, Timeline
 
 AT_ONCE_S = 5
+MISSED_S = 1
 _STATUS = re.compile(r"returncode|exitcode|_exit_code|\b(wait|poll|call|system|waitpid|wait4)\(")
 SENDS_SIGNALS = re.compile(r"\b(timeout|p?kill|killall)\b")
 
@@ -46,9 +47,8 @@ class Survival:
         self._last_failure_born: dict[Process | None, float] = {}
         for process in timeline.processes:
             ending = self._ending_of.get(process)
-            if (ending and not ending.weak) or (
-                process.received and not _is_worker(process) and (process.code or 0) > 0
-            ):
+            exited_badly = process.received and not _is_worker(process) and (process.code or 0) > 0
+            if exited_badly or (ending and not ending.weak):
                 parent = self._parent(process)
                 self._last_failure_born[parent] = max(process.born_s, self._last_failure_born.get(parent, 0))
 
@@ -83,8 +83,11 @@ class Survival:
             return True
         if ending and not ending.oom and self._last_failure_born.get(parent, 0) > (process.ended_s or ending.t + 1e9):
             return True  # it started another, whose failure is the later word
-        if parent.role == "other" or self._is_unread(process):
+        if parent.role == "other":
             return False
+        if self._is_unread(process):  # its parent may be waiting for its results, or have just missed them
+            own = after.error if after and not after.weak else None
+            return bool(own and own.frames and own.frames[0].user and own.t - (process.ended_s or own.t) > MISSED_S)
         if after and after.error:
             return not self._follows(after.error, process)
         if after and (after.oom or after.signal in CRASHES):
@@ -92,9 +95,8 @@ class Survival:
         if after and not after.signal:
             return after.t - (process.ended_s or after.t) > AFTERMATH_S
         # A pool waits for ever for a lost task, and a launcher takes its time.
-        return bool(process.received and process.received.frame) or not (
-            _is_worker(process) or process.rank is not None
-        )
+        awaited = _is_worker(process) or process.rank is not None
+        return not awaited or bool(process.received and process.received.frame)
 
     @staticmethod
     def _is_unread(process: Process) -> bool:

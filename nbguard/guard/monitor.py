@@ -31,10 +31,12 @@ class Monitor:
 
     def start(self, jobs: dict[str, Callable[[], object]], thread_name: str | None) -> None:
         """Do each job after each poll. One that fails is tried again at the next, and does not hold up the others."""
-        self._thread = QuietThread(lambda: self._follow({"read the trace": self.catch_up, **jobs}), thread_name)
+        self._thread = QuietThread(lambda: self._follow(jobs), thread_name)
 
     def _follow(self, jobs: dict[str, Callable[[], object]]) -> None:
         while not self._stopping.wait(POLL_S):
+            with self._faults.contained("read the trace"):  # outside the fence: a slow folder must not delay a fork
+                self.catch_up()
             for doing, job in jobs.items():
                 with self.lock, _fence, self._faults.contained(doing):
                     job()

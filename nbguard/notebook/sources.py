@@ -41,12 +41,18 @@ class Sources:
         self._earlier.pop(file, None)
         label, raw = unsaved
         ran = "".join(source_lines(file))
-        files = sorted(self._earlier, key=lambda earlier: self._earlier[earlier][0])
-        left_chars = MAX_TOTAL_CHARS
-        for index in reversed(cells_needed(ran or raw, [self._earlier[earlier][1] for earlier in files])):
-            if (left_chars := left_chars - len(self._earlier[files[index]][1])) >= 0:
-                self.save_earlier(files[index])
-        self._save_as_typed(file, label, raw, ran)
+        try:
+            self._save_needed(ran or raw)
+        finally:
+            self._save_as_typed(file, label, raw, ran)
+
+    def _save_needed(self, cell: str) -> None:
+        files = sorted(self._earlier, key=lambda file: self._earlier[file][0])
+        needed = [files[index] for index in cells_needed(cell, [self._earlier[file][1] for file in files])]
+        while sum(len(self._earlier[file][1]) for file in needed) > MAX_TOTAL_CHARS:
+            del needed[0]
+        for file in needed:
+            self.save_earlier(file)
 
     def save_earlier(self, file: str) -> None:
         if file not in self._saved and self._unsaved is None and file in self._earlier:

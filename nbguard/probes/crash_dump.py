@@ -14,6 +14,7 @@ from ..trace.spool import Spool, fault_file
 _FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _NOWHERE = 1 << 30  # no descriptor has this number
 _Action = ctypes.c_void_p * 32  # room for a struct sigaction, whose first field is the handler
+_is_enabled = faulthandler.is_enabled
 _sigaction = ctypes.PyDLL(None)["sigaction"]
 
 
@@ -49,6 +50,10 @@ class CrashDump:
     def _ours(self) -> bool:
         return self._target is not None and self._target() is not None
 
+    def is_enabled_by_program(self) -> bool:
+        """Stands in for `faulthandler.is_enabled`, so that a program which asks first still enables its own."""
+        return _is_enabled() and not self._ours
+
     def _aim(self, number: int) -> None:
         target = _Target(number)
         faulthandler.enable(target)
@@ -60,7 +65,7 @@ class CrashDump:
         A handler that is there already is left alone, unless `in_front`. A JVM, for one, recovers from SIGSEGV.
         """
         fresh = not self._ours
-        if fresh and (faulthandler.is_enabled() or (not in_front and any(a[0] for a in _actions().values()))):
+        if fresh and (_is_enabled() or (not in_front and any(a[0] for a in _actions().values()))):
             return None
         try:
             file = Lasting(fault_file(spool.scratch, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)

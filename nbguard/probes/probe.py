@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import faulthandler
 import os
 import sys
 import warnings
@@ -114,6 +115,7 @@ class Probe:
 
         _running.append(self)
         family.watch_signals(self)
+        self.patches.replace(faulthandler, "is_enabled", crash_dump.is_enabled_by_program)
         self.hook_new_imports()
         self._begin()
 

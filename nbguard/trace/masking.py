@@ -55,14 +55,13 @@ def _oddness(piece: str) -> float:
         return 0.4
     if piece.isupper():
         return 0 if len(piece) <= 5 else len(piece) / 6 * bool(re.search(r"[^AEIOUY]{5}", piece))
-    return 0.2 * (len(piece) == 2) + (
-        not re.search(r"[aeiouyAEIOUY]", piece) or bool(re.search(r"[^aeiouy]{6}", piece))
-    )
+    unspeakable = not re.search(r"[aeiouyAEIOUY]", piece) or re.search(r"[^aeiouy]{6}", piece)
+    return 0.2 * (len(piece) == 2) + bool(unspeakable)
 
 
 def _is_random(run: str) -> bool:
     """Whether letters and digits are mixed as in a key, and not as in `Wav2Vec2ForCTC` or `resnet50`."""
-    if run.isdigit() or run.startswith("0x"):
+    if run.isdigit() or (run.startswith("0x") and len(run) <= 18):  # a count, or an address
         return False
     pieces, numbers = _PIECE.findall(run), len(re.findall(r"\d+", run))
     oddness = sum(map(_oddness, pieces))
@@ -83,7 +82,7 @@ def _hide_word(match: re.Match[str]) -> str:
 
 
 def _hide_password(match: re.Match[str]) -> str:
-    classes = ("[a-z]", "[A-Z]", r"\d", r"[!#$^&*?~]|@(?!.*\.[a-z]{2,6}$)")
+    classes = ("[a-z]", "[A-Z]", r"\d", r"[!#$^&~]|@(?!.*\.[a-z]{2,6}$)")
     return MASK if MASK not in match[0] and all(re.search(kind, match[0]) for kind in classes) else match[0]
 
 
