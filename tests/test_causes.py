@@ -93,11 +93,12 @@ def test_a_group_kill_explains_why_the_trace_stops():
 
 
 def test_a_hang_is_judged_as_of_the_interrupt_however_long_the_cell_took_to_end():
-    *recorded, end = without(records("missed_barrier"), r.Error, r.Death, r.Exit)
-    moved = [r.Stack(end.t + 0.5, record.pid, "moved") for record in recorded if isinstance(record, r.Birth)]
-    late = replace(end, t=end.t + 6, how="interrupted")
+    recorded = until(records("missed_barrier"), r.Error)
+    t = recorded[-1].t
+    moved = [r.Stack(t + 0.5, record.pid, "moved") for record in recorded if isinstance(record, r.Birth)]
+    late = r.End(t + 6, "interrupted")
     assert judge(timeline_of([*recorded, *moved, late])).cause is None
-    assert judge(timeline_of([*recorded, r.Interrupt(end.t), *moved, late])).cause == "hang"
+    assert judge(timeline_of([*recorded, r.Interrupt(t), *moved, late])).cause == "hang"
 
 
 def test_a_restart_is_no_crash_unless_linux_counted_a_kill():

@@ -131,7 +131,7 @@ class Survival:
 
     def _killed_by_line(self, ending: Ending) -> bool:
         lines = self._timeline.shell_lines if ending.signal == "SIGKILL" else ()
-        return any(line.sends_signals and line.began <= ending.t <= line.t + 1 for line in lines)
+        return any(line.sends_signals and line.began - 1 <= ending.t <= line.t + 1 for line in lines)
 
     def _line_failure(self, line: r.Command) -> list[Ending] | None:
         if line.code in (130, -2) or (not line.code and line.tests_status):
@@ -148,7 +148,7 @@ class Survival:
         if failures.signal_name(-line.code if line.code < 0 else line.code - 128) in fatal:
             return during
         # An interpreter that ignores PYTHONPATH has no probe to record its exception.
-        unprobed = any(failures.ran_python(process) and not process.probed and process.code for process in born)
+        unprobed = line.code and any(failures.ran_python(process) and not process.probed for process in born)
         printed = (output.text for output in self._timeline.outputs if output.began == line.began)
         return during if unprobed and any("Traceback (most recent call last)" in text for text in printed) else None
 

@@ -87,6 +87,7 @@ class Rescue:
             self._state = _State.ARMED
             raise Rescued(MESSAGE)
         if self._state is _State.ARMED:
+            self._before_bytes = min(self._before_bytes, anon_bytes())  # a rerun begins by freeing what it left
             self._ceiling.expect(scope)
 
     def follow_headroom(self) -> None:

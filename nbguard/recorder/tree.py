@@ -126,7 +126,7 @@ class Tree:
             if memory is not member.memory or now_s - member.born_s < 0.5:
                 shrank = memory.reserved_bytes < member.memory.reserved_bytes / 2
                 member.memory, moved = memory, True
-                if shrank or now_s - member.born_s < 0.5:
+                if shrank or now_s - member.born_s < 3:  # on a busy machine, a shell takes that long to exec
                     self._check_exec(member)
         return moved
 
