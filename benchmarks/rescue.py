@@ -1,12 +1,14 @@
 """How often `--rescue` stops a run before Linux does, under a real 500 MiB cap, and whether it stops healthy runs.
 
-python benchmarks/rescue.py [--trials 20]
+python benchmarks/rescue.py [--trials 20] [--busy 8]
 """
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -63,7 +65,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--at-once", type=int, default=1, help="run this many rows side by side")
+    parser.add_argument("--busy", type=int, default=0, help="run this many busy loops beside them")
     options = parser.parse_args()
-    with ThreadPoolExecutor(options.at_once) as pool:
+    with ThreadPoolExecutor(options.at_once) as pool, ExitStack() as loops:
+        for _ in range(options.busy):
+            loops.callback(loops.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"])).kill)
         for line in pool.map(lambda name: score(name, options.trials), CELLS):
             print(line, flush=True)

@@ -84,8 +84,8 @@ def _decide(timeline: Timeline, deciding: list[Ending] | None) -> tuple[str, Cau
 
 def _throttled(timeline: Timeline) -> Cause | None:
     """Its user gave up on a run that was above memory.high."""
-    last = [point.used_bytes for point in timeline.points if point.t <= timeline.given_up_s][-1:]
-    if timeline.limit and timeline.limit.throttles and last and last[0] >= 0.98 * timeline.limit.bytes:
+    last_bytes = max((p.used_bytes for p in timeline.points if -5 <= p.t - timeline.given_up_s <= 0), default=0)
+    if timeline.limit and timeline.limit.throttles and last_bytes >= 0.98 * timeline.limit.bytes:
         return Cause(
             "host-oom", "likely", evidence=["Memory was at the limit when the run was stopped."], throttled=True
         )

@@ -74,7 +74,8 @@ class Climb:
         self.limit_bytes = timeline.limit_bytes or top.used_bytes
         self.stalled_s = top.t
         if top.used_bytes > 0.95 * self.limit_bytes and timeline.limit and timeline.limit.source != "option":
-            below = [point.t for point in self.points if point.used_bytes < 0.97 * top.used_bytes]
+            full_bytes = min(top.used_bytes, self.limit_bytes)  # a run creeps on above memory.high
+            below = [point.t for point in self.points if point.used_bytes < 0.97 * full_bytes]
             self.stalled_s = below[-1] if below else top.t
         usage = top.usage()
         present = {p.pid: p for p in timeline.processes if p.pid in usage and p.born_s <= top.t + 0.5}
