@@ -14,6 +14,8 @@ FITTING = {
     "a private mapping": "mmap.mmap(os.open('weights', os.O_RDONLY), 0, access=mmap.ACCESS_COPY)[0]",
     "NumPy's mmap_mode": "numpy.load('table.npy', mmap_mode='c')[0]",
     "a sparse array": "def replay_buffer():\n    return numpy.zeros(2 << 30, 'uint8')\nreplay_buffer()[5] = 1",
+    "the same, timed": "%time len(numpy.zeros(2 << 30, 'uint8'))",
+    "zero bytes": "len(bytes(2 << 30))",
     "many threads": "done = threading.Event()\nfor _ in range(200): threading.Thread(target=done.wait).start()\n"
     "done.set()",
     "a child that reserves": "subprocess.run([sys.executable, '-S', '-c', 'bytes(2 << 30)'], check=True)",

@@ -15,6 +15,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from ..diagnosis.syntax import parse
 from ..probes.inspection import attributes, imported
 from ..probes.ledger import sizes
 from ..probes.patches import Patches
@@ -48,6 +49,8 @@ def _reserves(code: CodeType, namespace: dict[str, Any]) -> bool:
     functions = {id(imported(module, name)) for module, names in _RESERVING_BUILTINS.items() for name in names}
     if any(id(dict.get(namespace, name)) in functions - {id(None)} for name in code.co_names):
         return True
+    if "bytes" in code.co_names:  # bytes(n) is left untouched too
+        return True
     wanted = {name for names in _RESERVING_BUILTINS.values() for name in names}
     owner = None
     for instruction in dis.get_instructions(code) if wanted & set(code.co_names) else ():
@@ -57,6 +60,15 @@ def _reserves(code: CodeType, namespace: dict[str, Any]) -> bool:
             return True
         owner = dict.get(namespace, instruction.argval) if instruction.opname in _GLOBAL_LOADS else None
     return False
+
+
+def _inside_magics(scope: Scope) -> list[Scope]:
+    """The code of `%time` and the like, which IPython has turned into a string."""
+    (code, namespace), found = scope, []
+    for text in code.co_consts if {"run_line_magic", "run_cell_magic"} & set(code.co_names) else ():
+        with suppress(SyntaxError):
+            found += [(compile(parse(text), code.co_filename, "exec"), namespace)] if type(text) is str else []
+    return found
 
 
 def lift(original: int) -> None:
@@ -100,7 +112,9 @@ class Ceiling:
 
     def expect(self, scope: Scope | None) -> None:
         self._hook_new_imports()
-        self._wanted = scope is None or not any(_reserves(*found) for found in reachable([scope]))
+        self._wanted = scope is None or not any(
+            _reserves(*found) for found in reachable([scope, *_inside_magics(scope)])
+        )
         self._apply()
 
     def remove(self) -> None:
