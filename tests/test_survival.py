@@ -29,8 +29,8 @@ def test_an_oom_kill_leaves_reports_and_is_shown_once(tmp_path):
         result = kernel.run("%%guard\n" + LEAK.format(pause=0.02))
         assert result.ended == "kernel-died"
         assert "<img" in result.html
-        wait_for(lambda: not recorders(kernel.runs))
         [folder] = kernel.runs.glob("2*")
+        wait_for((folder / "verdict.html").exists)  # the last file that the recorder writes
         assert "kept.append" in (folder / "report.txt").read_text()
         assert "<img" in (folder / "report.html").read_text()
         assert "ran out of host RAM" in kernel.restart().html

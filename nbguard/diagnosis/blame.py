@@ -14,6 +14,7 @@ from .verdict import Where
 
 MAX_SOURCES = 60
 _IDLE = re.compile(r"^(await +)?[\w.]*\b(sleep|join|wait|barrier)\([^\[]*\)$|^pass$|run_line_magic\(.guard")
+_KEEPS_NOTHING = re.compile(r"assert |[^=]*\.(sum|mean|max|min|any|all|item)\(\)$")
 _TRACEBACK_LINE = re.compile(r'File "([^"\n]+)", line (\d{1,9}), in (\S+)')
 
 
@@ -105,6 +106,7 @@ def working_line(timeline: Timeline, frame: Frame | None) -> Frame | None:
         if (
             re.search(r"[(\[*]", source)
             and not _IDLE.search(source)
+            and not _KEEPS_NOTHING.match(source)
             and not re.match(r"(#|print\b|if |for |.*\.start\(\))", source)
         ):
             return Frame(frame.file, number, frame.function, source, user=True)

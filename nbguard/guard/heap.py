@@ -18,18 +18,24 @@ def _trim() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def give_back(error: BaseException | None, before_bytes: int) -> None:
-    """Free what only the stopped functions' locals held. `before_bytes` is the size when the code began."""
-    enough_bytes = before_bytes + max(32 * MIB, (anon_bytes() - before_bytes) // 4)
-    _owed_above[:] = [min([enough_bytes, *_owed_above])]
+def release_locals(error: BaseException | None) -> None:
+    """Free what only the stopped functions' locals held."""
     for _ in range(10):
         if error is not None:
             for frame, _line in traceback.walk_tb(error.__traceback__):
                 with suppress(RuntimeError):  # it is still running
                     frame.clear()
-                    # Up to Python 3.12, showing the traceback left a copy of the locals. This brings it up to date.
+                    # Up to Python 3.12, showing the traceback leaves a copy of the locals. This brings it up to date.
                     frame.f_locals  # noqa: B018
             error = error.__context__
+    _trim()
+
+
+def give_back(error: BaseException | None, before_bytes: int) -> None:
+    """Free what can be freed now, and remember to return the rest. `before_bytes` is the size when the code began."""
+    enough_bytes = before_bytes + max(32 * MIB, (anon_bytes() - before_bytes) // 4)
+    _owed_above[:] = [min([enough_bytes, *_owed_above])]
+    release_locals(error)
     gc.collect()
     trim_if_owed()
 

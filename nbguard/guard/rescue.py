@@ -142,7 +142,7 @@ class Rescue:
 
     def replacement(self, error: BaseException) -> Rescued | None:
         if isinstance(error, Rescued):
-            self.disarm()
+            self._make_room(error)
             return error
         stood = self._ceiling.stands
         self._ceiling.give_way()
@@ -156,10 +156,15 @@ class Rescue:
             self._ceiling.resume()
         if not self.happened:
             return None
-        self.disarm()  # showing the traceback takes memory too
+        self._make_room(error)
         rescued = Rescued(MESSAGE).with_traceback(error.__traceback__)
         rescued.__context__, rescued.__suppress_context__ = error, True
         return rescued
+
+    def _make_room(self, error: BaseException) -> None:
+        """Showing the traceback takes memory too, and the run is at its limit."""
+        self.disarm()
+        heap.release_locals(error)
 
     def give_back(self, error: BaseException | None) -> None:
         if self.happened:

@@ -8,6 +8,7 @@ before use.
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import io
 import os
@@ -19,7 +20,8 @@ from operator import itemgetter
 
 HIGH_NUMBERS = range(960, 1024)  # the top of the usual limit
 _libc = ctypes.PyDLL(None)  # unlike CDLL and the os module, it keeps the GIL
-_open, _read, _write, _close = (_libc[name] for name in ("open", "read", "write", "close"))
+_open, _read, _write, _fcntl, _close = (_libc[name] for name in ("open", "read", "write", "fcntl", "close"))
+_open.argtypes, _fcntl.argtypes = (ctypes.c_char_p, ctypes.c_int), (ctypes.c_int, ctypes.c_int)  # the rest is variadic
 
 
 def _transfers(path: str, flags: int, transfer: Callable[..., int], buffer: object, size: int) -> Iterator[int]:
@@ -27,7 +29,7 @@ def _transfers(path: str, flags: int, transfer: Callable[..., int], buffer: obje
 
     It is made of C iterators alone. With no bytecode between the calls, no thread or signal handler can run there.
     """
-    opened, again = tee(map(_open, repeat(os.fsencode(path)), repeat(flags | os.O_CLOEXEC)))
+    opened, again = tee(map(_open, repeat(os.fsencode(path)), repeat(flags | os.O_CLOEXEC), repeat(0o600)))
     counts = map(transfer, opened, repeat(buffer), repeat(ctypes.c_size_t(size)))
     return map(itemgetter(0), zip(counts, map(_close, again), strict=False))
 
@@ -53,12 +55,15 @@ def append(path: str, data: bytes) -> bool:
     return next(_transfers(path, os.O_WRONLY | os.O_APPEND, _write, data, len(data))) == len(data)
 
 
-def raised(descriptor: int) -> int:
-    """Move a descriptor out of the numbers that a program gets first."""
+def _lowest_high_number() -> int:
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    floor = HIGH_NUMBERS.start if allowed < 0 else min(HIGH_NUMBERS.start, max(3, allowed - len(HIGH_NUMBERS)))
+    return HIGH_NUMBERS.start if allowed < 0 else min(HIGH_NUMBERS.start, max(3, allowed - len(HIGH_NUMBERS)))
+
+
+def raised(descriptor: int) -> int:
+    """Move a descriptor out of the numbers that a program gets first. For use before the program's code runs."""
     try:
-        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _lowest_high_number())
     finally:
         os.close(descriptor)
 
@@ -67,8 +72,13 @@ class Lasting:
     """An open file whose number is never used once it stands for another file."""
 
     def __init__(self, path: str | os.PathLike[str], flags: int) -> None:
-        self.number = raised(os.open(path, flags, 0o600))
-        self._status: os.stat_result | None = os.fstat(self.number)
+        path = os.fspath(path)
+        self.number = next(_transfers(path, flags, _fcntl, fcntl.F_DUPFD_CLOEXEC, _lowest_high_number()))
+        # By path, because the number may be the program's already.
+        self._status: os.stat_result | None = os.stat(path) if os.access(path, os.F_OK) else None
+        if self.number < 0:
+            code = errno.ENOENT if self._status is None else errno.EMFILE if os.access(path, os.R_OK) else errno.EACCES
+            raise OSError(code, os.strerror(code), path)
 
     @property
     def intact(self) -> bool:
@@ -105,7 +115,14 @@ class LastingReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        data = os.pread(self.fileno(), len(buffer), self._position)
+        try:
+            data = os.pread(self.fileno(), len(buffer), self._position)
+        except OSError:
+            if self._file is None or self._file.intact:
+                raise
+            return 0
+        if not (self._file and self._file.intact):
+            return 0  # the program took the number meanwhile; the next read opens the file again
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
