@@ -83,6 +83,7 @@ class CrashDump:
     def check(self, spool: Spool) -> None:
         """If the program has closed the file, a dump must not go to whatever gets its number."""
         if self._ours and self._file and not self._file.intact:
+            self._file = None  # the new one may get the same number, and would then pass for it
             self.enable(spool)
 
     def disable(self) -> None:

@@ -80,10 +80,13 @@ class Lasting:
             code = errno.ENOENT if self._status is None else errno.EMFILE if os.access(path, os.R_OK) else errno.EACCES
             raise OSError(code, os.strerror(code), path)
 
+    def is_file(self, status: os.stat_result) -> bool:
+        return self._status is not None and os.path.samestat(self._status, status)
+
     @property
     def intact(self) -> bool:
         try:
-            return self._status is not None and os.path.samestat(self._status, os.fstat(self.number))
+            return self.is_file(os.fstat(self.number))
         except OSError as error:
             if error.errno is None:  # a signal handler's TimeoutError
                 raise
@@ -107,6 +110,9 @@ class LastingReader(io.RawIOBase):
         if self._file is None or not self._file.intact:
             self._file = Lasting(self._path, os.O_RDONLY)
         return self._file.number
+
+    def is_file(self, status: os.stat_result) -> bool:
+        return self._file is not None and self._file.is_file(status)
 
     def readable(self) -> bool:
         return True

@@ -91,7 +91,7 @@ def _too_deep(line: bytes) -> bool:
     return any(depth > MAX_NESTING for depth in accumulate(1 if byte in b"[{" else -1 for byte in brackets))
 
 
-def _open(path: Path) -> io.BufferedReader:
+def _open(path: Path) -> io.BufferedReader[LastingReader]:
     return io.BufferedReader(LastingReader(path), 64 << 10)  # the live view reads inside the guarded program
 
 
@@ -149,7 +149,7 @@ class TraceReader:
         """The next read goes on in this copy of the trace."""
         self.path = path
 
-    def _resume_in(self, file: io.BufferedReader) -> None:
+    def _resume_in(self, file: io.BufferedReader[LastingReader]) -> None:
         """A copy has each line where it was. A thinned trace marks the end of what has been read."""
         position = self._file.tell()
         self._file.close()
@@ -163,7 +163,7 @@ class TraceReader:
 
     def _was_replaced(self) -> bool:
         try:
-            return not os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+            return not self._file.raw.is_file(self.path.stat())
         except OSError:
             return False
 
