@@ -83,8 +83,8 @@ def test_the_recorder_exits_by_itself_when_everything_else_is_killed(tmp_path):
     wait_for(lambda: "sample" in "".join(trace.read_text() for trace in tmp_path.glob("runs/*/trace.jsonl")))
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+    assert wait_for(lambda: list(tmp_path.glob("runs/*/report.txt")))
     wait_for(lambda: not recorders(tmp_path / "runs"))
-    assert list(tmp_path.glob("runs/*/report.txt"))
 
 
 def test_the_command_runs_even_if_nothing_can_be_recorded(tmp_path):

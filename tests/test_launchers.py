@@ -164,7 +164,6 @@ def test_deepspeed_offload_is_told_how_many_rows_fit_and_they_do(tmp_path):
     assert rerun.returncode == 0, rerun.stderr
 
 
-@pytest.mark.oom
 def test_deepspeed_from_a_shell_line(tmp_path):
     need("deepspeed")
     (tmp_path / "train.py").write_text(RAISES)

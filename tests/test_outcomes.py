@@ -18,6 +18,7 @@ def joined(target, *args, context=fork):
     return worker
 open('old.log', 'w').write('Traceback (most recent call last):\\nRuntimeError: CUDA out of memory.\\n')
 open('setup.sh', 'w').write(f'{python} -c "import apex" 2>/dev/null || echo missing\\n')
+open('torchrun', 'w').write('import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))')
 open('probing.py', 'w').write(f'import subprocess; subprocess.run({CRASH})')
 """
 HEALTHY = {
@@ -49,6 +50,7 @@ FAILING = {
     "a line's traceback": ("!{python} -c 'import apex'", "exception", "worker"),
     "the same through tee": ("!{python} -c 'import apex' 2>&1 | tee log", "exception", "worker"),
     "the same without a probe": ("!{python} -I -c 'import time; time.sleep(0.5); import apex'", "exception", None),
+    "the same under launchers": ("!{python} ./torchrun ./torchrun -c 'import apex'", "exception", "worker"),
     "a line's crash": ("!{python} -c 'import ctypes; ctypes.string_at(0)'", "native-crash", "worker"),
     "a worker that is only joined": ("joined(crash)", "native-crash", "worker"),
     "a checked child": ("run(MISSING)\nrun(CRASH, check=True)", "native-crash", "worker"),

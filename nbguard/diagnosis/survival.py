@@ -92,8 +92,8 @@ class Survival:
             return not self._follows(after.error, process)
         if after and (after.oom or after.signal in CRASHES):
             return not _is_worker(process) or process.received is not None
-        if after and not after.signal:
-            return after.t - (process.ended_s or after.t) > AFTERMATH_S
+        if parent.code and parent.ended_s is not None:  # a launcher passes a failure on with a bare status
+            return parent.ended_s - (process.ended_s or parent.ended_s) > AFTERMATH_S
         # A pool waits for ever for a lost task, and a launcher takes its time.
         awaited = _is_worker(process) or process.rank is not None
         return not awaited or bool(process.received and process.received.frame)
