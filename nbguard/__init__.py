@@ -5,10 +5,7 @@ The recorder and every probed worker import this package, so it loads the rest o
 
 from __future__ import annotations
 
-from . import moved
 from .errors import NbguardError, NbguardWarning, Rescued
-
-moved.register(__name__)
 
 # `nbguard.guard` is the function. Python binds that name to the subpackage on its first import, so get that over with.
 __import__(f"{__name__}.guard")

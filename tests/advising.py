@@ -8,6 +8,7 @@ from pathlib import Path
 
 import recorded
 
+from nbguard.cli.explain import explain
 from nbguard.diagnosis.facts import Cause, Diagnosis, Finding, Keeper, Outcome, Pattern, Where, Why, WhyConfidence
 from nbguard.report.judge import add_fixes
 from nbguard.report.verdict import Verdict
@@ -35,11 +36,12 @@ def advised(
     `code` is cells split by "# %%", the last one guarded. The line marked `# here` is blamed, and the one marked
     `# running` is the cell's statement in progress. `holder` and `call` are what a census found. `later` lists the
     cells not yet run, and makes the notebook known. Options: extra (records), start (method), limit_gib, copied,
-    spike (on top of the holder), finding (its class), tpu (its generation), and the finding's own fields.
+    spike (on top of the holder), finding (its class), message, tpu (its generation), and the finding's own fields.
     """
     extra, start, limit_gib = options.pop("extra", ()), options.pop("start", "fork"), options.pop("limit_gib", 4)
     copied, kind, tpu = options.pop("copied", False), options.pop("finding", Finding), options.pop("tpu", None)
     cells, pids, spike = cells_of(code), RANKS if workers else [1], options.pop("spike", False)
+    message = options.pop("message", "")
     where = _marked(cells, "# here") or Where(f"c{len(cells) - 1}", 1, "", f"cell {len(cells)}")
     records = [r.Limit(bytes=int(limit_gib * GIB)), r.Cell(text=cells[-1])]
     records += [r.Source(file=f"c{n}", label=f"cell {n + 1}", text=text) for n, text in enumerate(cells)]
@@ -54,7 +56,8 @@ def advised(
         if later is not None:
             notebook.write_text(json.dumps({"cells": [{"cell_type": "code", "source": c} for c in [*cells, *later]]}))
         timeline = Timeline(r.Header(root=1, notebook=str(notebook), tpu=tpu))
-        for record in [*records, r.Sample(t=0, used=GIB // 4), r.Sample(t=1, used=4 * GIB, p=row), *extra]:
+        first = next((each for each in extra if isinstance(each, r.Sample) and not each.t), r.Sample(used=GIB // 4))
+        for record in [*records, first, r.Sample(t=1, used=4 * GIB, p=row), *(e for e in extra if e is not first)]:
             timeline.add(record)
         pattern = pattern and Pattern(pattern)
         findings = [kind(pattern, 3600 * MIB, pids, where, **options)] if pattern else []
@@ -65,7 +68,13 @@ def advised(
             keeper = Keeper(holder, processes, size_bytes, size_bytes, holder.rows * grows if grows else 0)
             keeper.copied, keeper.growing = copied, grows
             why.confidence, why.keepers, why.leading = WhyConfidence.MEASURED, [keeper], [keeper]
-        return worded(timeline, Diagnosis(Outcome.FAILED, Cause(cause), pattern, where, findings=findings, why=why))
+        return worded(timeline, Diagnosis(Outcome.FAILED, Cause(cause), pattern, where, findings=findings, why=why, message=message))
+
+
+def explained(log):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "log").write_text(log + "\n")
+        return explain(f"{folder}/log")
 
 
 def worded(timeline, diagnosis):

@@ -25,7 +25,7 @@ from nbguard.report.judge import judge
 from nbguard.source.parser import parse as parse_code
 from nbguard.timeline.history import Timeline
 from nbguard.trace import folders
-from nbguard.trace.reader import parse
+from nbguard.trace.reader import parse, upgraded
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem for path in HERE.glob("cases/*.txt"))
@@ -90,7 +90,10 @@ def applied(cells, edits, first=0):
 
 def records(name):
     trace = next(path for folder in ("traces", "formats/1") if (path := HERE / folder / f"{name}.jsonl.gz").exists())
-    return [parse(line) for line in gzip.decompress(trace.read_bytes()).splitlines()]
+    lines = gzip.decompress(trace.read_bytes()).splitlines()
+    if json.loads(lines[0])["format"] == 1:
+        lines = [upgraded(lines[0])[-1], *(each for line in lines[1:] for each in upgraded(line))]
+    return [parse(line) for line in lines]
 
 
 def timeline_of(recorded):

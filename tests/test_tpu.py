@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from advising import advised, applied, fix, ids, worded
+from advising import advised, explained, applied, fix, ids, worded
 from harness import script
 from recorded import timeline_of
 
@@ -41,12 +41,6 @@ ADDRESSES = (
     "Expected 8 worker addresses, got 1."
 )
 HBM = "XLA:TPU compile permanent error. Ran out of memory in memory space hbm. Used 21.95G of 15.48G hbm."
-
-
-def explained(text):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "log").write_text(text + "\n")
-        return explain(f"{folder}/log")
 
 
 def everything_said(verdict):

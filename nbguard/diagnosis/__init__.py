@@ -1,5 +1,1 @@
 """Pure functions from a timeline or a log to typed facts: outcome, cause, pattern. report/ words them."""
-
-from .. import moved
-
-moved.register(__name__)

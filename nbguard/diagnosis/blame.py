@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..ipython_syntax import as_typed
 from ..source import syntax
-from ..source.magics import as_typed
 from ..timeline.history import Timeline
 from ..timeline.process import Process
 from ..trace.frames import is_user_file, phase_of

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ..timeline.history import Timeline
 from ..timeline.process import Process, Usage
-from ..trace.labels import COPIED, SHARED
+from ..trace.labels import COPIED, FLOAT64, SHARED, TEXT
 from ..trace.records import Census, Holder
 
 LATE_S = 0.3  # a census may be written just after the highest sample
@@ -52,9 +52,9 @@ def _is_within(path: str, other: str) -> bool:
 def _related(census: Census | None, path: str) -> list[Holder]:
     """A path is named more closely once a part of it has grown large, so look at longer and shorter ones too."""
     holders = census.holders if census else []
-    return [holder for holder in holders if _is_within(holder.name, path)] or [
-        holder for holder in holders if _is_within(path, holder.name) and holder.parts == {} and holder.rows is None
-    ]
+    plain = [holder for holder in holders if holder.parts.keys() <= {FLOAT64, TEXT} and holder.rows is None]
+    longer = [holder for holder in holders if _is_within(holder.name, path)]
+    return longer or [holder for holder in plain if _is_within(path, holder.name)]
 
 
 def _baseline(process: Process, is_fork: bool) -> Census | None:

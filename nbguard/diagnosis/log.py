@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
+from ..blanking.messages import blank_message
+from ..ipython_syntax import as_typed
 from ..logs.messages import QUIET_LINES, Clue
 from ..logs.offload_settings import Setting
 from ..logs.phrases import Weight
-from ..source.magics import as_typed
-from ..trace.privacy import mask, printable
+from ..trace.privacy import printable
 from .causes import host_oom, killed, tpu_start
 from .facts import Cause, Confidence, Diagnosis, Failure, Finding, Outcome, Pattern, Where, WhyConfidence
 from .log_relevance import Aside, Doubt, Relevance
@@ -20,10 +21,10 @@ _KERNEL = re.compile(r"kernel ?(died|crashed|error)|appears to have died|session
 
 @dataclass
 class LogDiagnosis(Diagnosis):
-    clues: list[Clue] = field(default_factory=list)  # one of each meaning, masked; the first one decides
+    clues: list[Clue] = field(default_factory=list)  # one of each meaning, blanked; the first one decides
     unproven_kill: bool = False  # only a SIGKILL points to memory
     lines_after: int | None = None  # set where the log goes on for so long that the run may have survived
-    asides: list[tuple[Aside, Clue]] = field(default_factory=list)  # failures that are not this one, masked
+    asides: list[tuple[Aside, Clue]] = field(default_factory=list)  # failures that are not this one, blanked
     doubts: dict[Doubt, int] = field(default_factory=dict)
     offloaded: dict[str, Setting] = field(default_factory=dict)
 
@@ -100,5 +101,5 @@ def _failure(clue: Clue, clues: list[Clue]) -> Failure:
 
 
 def _shown(text: str) -> str:
-    text = mask(printable(text))
+    text = blank_message(printable(text))
     return text if len(text) <= 400 else f"{text[:240]} ... {text[-150:]}"

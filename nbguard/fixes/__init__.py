@@ -1,172 +1,146 @@
-"""From a diagnosis to a few fixes, best first, as edits to the user's own code where those are safe.
+"""From a diagnosis to a few fixes, best first. A fix is an edit where its kind is safe, and otherwise a recipe.
 
-A new fix is a module with a function from RunFacts to its Fixes, an entry in a list below or in libraries/, and its
-words in report/sentences/fixes/.
+A rule is a module, or a row of a module's `RULES`, in one of the folders by subject. It needs no other entry.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import NamedTuple
 
 from ..diagnosis.causes.host_oom import PinnedBufferFull
-from ..diagnosis.facts import Cause, Diagnosis, Finding, Pattern
+from ..diagnosis.facts import Cause, Diagnosis, Finding
 from ..errors import Faults
-from ..source.patch import make_patch
+from ..source.patch import Patch, make_patch
+from ..source.program import Program
 from ..timeline.history import Timeline
-from . import (
-    checkpoint_spike,
-    collect_garbage,
-    copy_on_write,
-    data_on_disk,
-    device_oom,
-    disk_full,
-    files_in_ram,
-    freed_heap,
-    guard_next_run,
-    hang,
-    held_before_cell,
-    host_oom,
-    init_before_fork,
-    joins,
-    kept_arrays,
-    kept_graphs,
-    kept_objects,
-    kept_views,
-    killed,
-    leak,
-    libraries,
-    load_spike,
-    native_crash,
-    offload,
-    other_process,
-    per_rank_copy,
-    pinned_buffer,
-    recompilation,
-    share_before_fork,
-    shm_full,
-    too_many_files,
-    tpu_start,
-    unsupported_nprocs,
-)
-from .fix import Fix, Use
-from .no_help import Guess, ruled_out
+from .no_help import ruled_out
+from .rule import ANY_PATTERN, CELLS_WORK, Fix, Rank, Rule, Safety
 from .run_facts import RunFacts
 
+SUBJECTS = ("ranks", "training", "data", "failures")
 MAX_FIXES = 3
-# What is left to a TPU's ranks where sharing falls short. Each gives up something else, so all are shown.
-_TRADES = ("bfloat16", "xla-use-bf16", "one-process")
+MAX_EXAMPLE_LINES = 6
+LEAST_SHARE = 0.1  # of the peak, that a fix must save to be worth making
+ABOUT_AS_MUCH = 0.75  # a census comes before the top, so sizes that differ by less say nothing of which saves more
 _FAULTS = Faults()
-Finder = Callable[[RunFacts], Iterator[Fix]]
 
-# Each of these looks at the holder and the calls in progress, whatever the pattern. Of equal fixes the earlier leads.
-BY_EVIDENCE: list[Finder] = [
-    kept_views.fixes,
-    kept_graphs.fixes,
-    *libraries.FINDERS,
-    collect_garbage.fixes,
-    leak.fixes,
-    kept_arrays.fixes,
-    joins.fixes,
-    kept_objects.fixes,
-]
-BY_PATTERN: dict[Pattern | None, list[Finder]] = {
-    Pattern.PER_RANK_COPY: [per_rank_copy.fixes],
-    Pattern.LOAD_SPIKE: [load_spike.fixes],
-    Pattern.COPY_ON_WRITE: [copy_on_write.fixes],
-    Pattern.CHECKPOINT_SPIKE: [checkpoint_spike.fixes],
-    Pattern.OFFLOAD: [offload.fixes],
-    Pattern.SINGLE_ALLOCATION: [data_on_disk.single_allocation],
-    Pattern.DATASET_IN_RAM: [data_on_disk.dataset],
-    Pattern.HELD_BEFORE_CELL: [held_before_cell.fixes],
-    Pattern.OTHER_PROCESS: [other_process.fixes],
-    Pattern.RECOMPILATION: [recompilation.fixes],
-    Pattern.FILES_IN_RAM: [files_in_ram.fixes],
-    Pattern.FREED_HEAP: [freed_heap.fixes],
-    Pattern.PINNED_BUFFER: [pinned_buffer.too_large],
-}
-LAST_RESORTS: list[Finder] = [data_on_disk.large_arrays]
-BY_CAUSE: dict[Cause, list[Finder]] = {
-    Cause.HOST_OOM: [host_oom.fixes],
-    Cause.DEVICE_OOM: [device_oom.fixes],
-    Cause.SHM_FULL: [shm_full.fixes],
-    Cause.DISK_FULL: [disk_full.fixes],
-    Cause.TOO_MANY_FILES: [too_many_files.fixes],
-    Cause.NATIVE_CRASH: [native_crash.fixes],
-    Cause.KILLED: [killed.fixes],
-    Cause.INIT_BEFORE_FORK: [init_before_fork.fixes],
-    Cause.HANG: [hang.fixes],
-    Cause.EXCEPTION: [tpu_start.fixes, unsupported_nprocs.fixes],
-    Cause.UNKNOWN: [guard_next_run.guard_next_run],
-}
-# What the cell itself does is not the trouble there, so the calls in progress are no evidence.
-_NOT_THE_CELLS_WORK = (
-    Pattern.HELD_BEFORE_CELL,
-    Pattern.OTHER_PROCESS,
-    Pattern.FILES_IN_RAM,
-    Pattern.OFFLOAD,
-    Pattern.PINNED_BUFFER,
-)
-_MAY_BE_A_COPY = (Pattern.LEAK, Pattern.DATASET_IN_RAM, Pattern.LOAD_SPIKE, Pattern.FREED_HEAP)
+
+class Offer(NamedTuple):
+    rule: Rule
+    fix: Fix
+    patch: Patch | None  # its changes, once they have passed the checks
+
+    @property
+    def has_edit(self) -> bool:
+        return self.patch is not None or self.fix.run_first
+
+    @property
+    def changes_results(self) -> bool:
+        return self.rule.safety is Safety.TRADE or self.rule.changes_results or self.fix.changes_results
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.rule.fallback or self.fix.fallback
 
 
 class Remedies(NamedTuple):
-    fixes: list[Fix]
-    no_help: list[Guess]
+    offers: list[Offer]
+    no_help: list[str]
+    program: Program  # that the edits are to
 
 
-def find_fixes(timeline: Timeline | None, diagnosis: Diagnosis) -> Remedies:
+@cache
+def all_rules() -> dict[str, list[Rule]]:
+    """By subject."""
+    rules: dict[str, list[Rule]] = {}
+    for subject in SUBJECTS:
+        package = import_module(f"{__name__}.{subject}")
+        modules = [import_module(f"{package.__name__}.{each.name}") for each in iter_modules(package.__path__)]
+        alone = [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
+        rows = [rule for module in modules for rule in getattr(module, "RULES", ())]
+        rules[subject] = sorted([*alone, *rows], key=lambda rule: rule.id)
+    return rules
+
+
+def find_fixes(timeline: Timeline | None, diagnosis: Diagnosis, cells_now: list[str] | None = None) -> Remedies:
     """There is no timeline when only a log was read."""
     pattern = diagnosis.pattern
     leading = (finding for finding in diagnosis.findings if finding.pattern is pattern)
-    run = RunFacts(timeline, diagnosis, next(leading, Finding(pattern, 0, where=diagnosis.where)))
-    if diagnosis.evidence_of(PinnedBufferFull):
-        return Remedies(_ranked(run, [pinned_buffer.too_small]), [])
+    run = RunFacts(timeline, diagnosis, next(leading, Finding(pattern, 0, where=diagnosis.where)), cells_now)
     cause = diagnosis.cause or (Cause.HOST_OOM if diagnosis.near_limit or pattern else None)
-    about_memory = cause is Cause.HOST_OOM or (cause is Cause.EXCEPTION and pattern is not None)
-    found = _for_memory(run) if about_memory else []
-    if cause and not found:
-        found = _ranked(run, BY_CAUSE.get(cause, ()))
-    trades = [fix for fix in found[MAX_FIXES:] if fix.id in _TRADES and run.xla_spawned]
-    return Remedies(found[:MAX_FIXES] + trades, list(ruled_out(run, cause)))
+    rules = [rule for subject in all_rules().values() for rule in subject]
+    offers = []
+    if cause is Cause.HOST_OOM or (cause is Cause.EXCEPTION and pattern):
+        offers = _for_memory(run, [rule for rule in rules if Cause.HOST_OOM in rule.causes])
+    if cause is not Cause.HOST_OOM and not offers:
+        offers = list(_offers(run, [rule for rule in rules if cause in rule.causes]))
+    ranked = _ranked(run, offers)
+    shown = [offer for place, offer in enumerate(ranked) if place < MAX_FIXES or offer.fix.always_shown]
+    return Remedies(shown, list(ruled_out(run, cause)), run.program)
 
 
-def _for_memory(run: RunFacts) -> list[Fix]:
-    """Those for what holds most, then the best for each other large finding."""
-    by_evidence = BY_EVIDENCE if run.timeline and run.finding.pattern not in _NOT_THE_CELLS_WORK else []
-    finders = [*by_evidence, *BY_PATTERN.get(run.finding.pattern, ()), *LAST_RESORTS * bool(by_evidence)]
-    if run.finding.pattern in _MAY_BE_A_COPY:
-        finders.insert(0 if run.xla_spawned else len(by_evidence), share_before_fork.if_alike)
-    fixes = _ranked(run, finders)
-    if not fixes:
-        return []
+def _for_memory(run: RunFacts, rules: list[Rule]) -> list[Offer]:
+    """The fixes for what holds most, and those that belong to each other large finding's own pattern."""
+    if run.timeline is None or run.diagnosis.evidence_of(PinnedBufferFull):
+        rules = [rule for rule in rules if rule.patterns != CELLS_WORK]
+    offers = list(_offers(run, [rule for rule in rules if run.finding.pattern in rule.patterns]))
+    own = [rule for rule in rules if rule.patterns not in (CELLS_WORK, ANY_PATTERN) and not rule.fallback]
     for finding in run.diagnosis.also:
-        if finding.bytes > run.peak_bytes / 5 and not fixes[0].changes_results:
-            for fix in _ranked(replace(run, finding=finding), BY_PATTERN.get(finding.pattern, ()))[:1]:
-                fix.predicted_peak_bytes = None  # it would assume that the leading pattern had finished growing
-                fixes += [fix] * (not fix.general and fix.id not in {kept.id for kept in fixes})
-    return sorted(fixes, key=lambda fix: fix.changes_results)
+        if finding.bytes > run.peak_bytes / 5:
+            taken = {offer.rule.id for offer in offers}
+            others = [rule for rule in own if finding.pattern in rule.patterns and rule.id not in taken]
+            for offer in _offers(replace(run, finding=finding), others):
+                offer.fix.predicted_peak_bytes = None  # it would assume that the leading pattern had finished growing
+                if offer.fix.saves_bytes is not None and offer.rule.rank is not Rank.LOOK:
+                    offers.append(offer)
+    least_bytes = LEAST_SHARE * run.peak_bytes
+    return [offer for offer in offers if offer.fix.saves_bytes is None or offer.fix.saves_bytes >= least_bytes]
 
 
-def _ranked(run: RunFacts, finders: Iterable[Finder]) -> list[Fix]:
-    fixes: list[Fix] = []
-    for find in finders:
+def _offers(run: RunFacts, rules: list[Rule]) -> Iterator[Offer]:
+    for rule in rules:
+        offer = None
         with _FAULTS.contained("work out a fix"):  # the verdict, and the other fixes, do not depend on it
-            fixes += [_checked(run, fix) for fix in find(run)]
-    fixes = [fix for fix in fixes if not fix.general] or fixes
-    fixes.sort(key=lambda fix: _standing(fix, run.limit_bytes))
-    return [fix for place, fix in enumerate(fixes) if fix.id not in {better.id for better in fixes[:place]}]
+            if fix := rule.find(run):
+                offer = _checked(run, rule, fix)
+        if offer:
+            yield offer
 
 
-def _checked(run: RunFacts, fix: Fix) -> Fix:
-    """A prediction is about an edit, so it goes with one that is unsafe."""
-    fix.patch = make_patch(run.program, fix.changes) if fix.changes else None
-    fix.predicted_peak_bytes = fix.predicted_peak_bytes if fix.can_be_applied else None
-    return fix
+def _checked(run: RunFacts, rule: Rule, fix: Fix) -> Offer:
+    if rule.safety is None:
+        fix.changes, fix.run_first = [], False
+    if fix.example.count("\n") >= MAX_EXAMPLE_LINES:
+        fix.example, fix.instead_of = "", None
+    offer = Offer(rule, fix, make_patch(run.program, fix.changes) if fix.changes else None)
+    if not offer.has_edit:
+        fix.predicted_peak_bytes = None  # a prediction is about an edit
+    if fix.saves_bytes is not None:
+        fix.saves_bytes = min(int(fix.saves_bytes), run.peak_bytes) or None
+    return offer
 
 
-def _standing(fix: Fix, limit_bytes: int | None) -> tuple[bool, int]:
-    """Those that keep the results come first. Then: edits, sentences, edits that fall short, ways to find out more."""
-    falls_short = limit_bytes is not None and (fix.predicted_peak_bytes or 0) > limit_bytes
-    return fix.changes_results, 3 if fix.use is Use.LOOK else 2 if falls_short else 0 if fix.can_be_applied else 1
+def _ranked(run: RunFacts, offers: list[Offer]) -> list[Offer]:
+    """By what they save. What is given up for it counts against a fix, and so does not knowing how much it saves."""
+
+    def worth(offer: Offer) -> float:
+        if offer.rule.rank is Rank.LOOK:
+            return 0
+        saves_bytes = offer.fix.saves_bytes or run.finding.bytes / 2 or 1
+        return saves_bytes / 2 if offer.changes_results else saves_bytes
+
+    cures = [offer for offer in offers if not offer.is_fallback and offer.rule.rank is not Rank.LOOK]
+    if any(worth(offer) >= run.finding.bytes / 5 for offer in cures):
+        offers = [offer for offer in offers if not offer.is_fallback]
+    waiting, ranked = list(offers), []
+    while waiting:
+        most = max(map(worth, waiting))
+        alike = (offer for offer in waiting if worth(offer) >= ABOUT_AS_MUCH * most)
+        ranked.append(min(alike, key=lambda offer: (offer.rule.rank, offer.changes_results, -worth(offer))))
+        waiting.remove(ranked[-1])
+    return ranked

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
 
 from ..diagnosis.blame import own_frames, statement_at, where_of
 from ..diagnosis.facts import Where
@@ -29,30 +28,26 @@ def _seen(timeline: Timeline, processes: list[Process]) -> list[Where]:
 
 class InProgress:
     def __init__(
-        self, timeline: Timeline | None, blamed: list[Where | None], processes: list[Process], read_files: bool
+        self,
+        timeline: Timeline | None,
+        blamed: list[Where | None],
+        processes: list[Process],
+        read_files: bool,
+        cells_now: list[str] | None,
     ) -> None:
         seen = _seen(timeline, processes) if timeline else []
         frames = [Frame(where.file, where.line) for where in (*blamed, *seen) if where]
-        self._code = UserCode(timeline, frames, read_files)
+        self._code = UserCode(timeline, frames, read_files, cells_now)
         self.program = self._code.program
         self.blamed = next(filter(None, map(self._statement, blamed)), None)
         self._seen = list(filter(None, map(self._statement, seen)))
         self.statements = self._chain()
-        self._timeline, self._processes = timeline, processes
         self.last = next((each.outermost for each in self._seen[::-1] if each.function is None), None)
 
     def _statement(self, where: Where | None) -> Code[ast.stmt] | None:
         found = self._code.locate(where.file, where.line) if where else None
         around = found[0].around(found[1]) if found else []
         return Code(found[0], around[-1]) if found and around else None
-
-    def grown_bytes(self, statement: Code[ast.stmt]) -> int:
-        sizes: Counter[tuple[str, int]] = Counter()
-        for growth in (growth for process in self._processes[:1] for growth in process.growth):
-            if growth.frame:
-                sizes[growth.frame.file, growth.frame.line] += growth.bytes
-        wheres = ((where_of(self._timeline, Frame(*at)), size) for at, size in sizes.most_common(8) if self._timeline)
-        return sum(size_bytes for where, size_bytes in wheres if self._statement(where) == statement)
 
     def _chain(self) -> list[Code[ast.stmt]]:
         """A stack may be of another moment, so it only chooses among the lines that can have called a function."""
@@ -72,7 +67,7 @@ class InProgress:
             chain += [each for each in self._seen[-1:] if each not in chain and each.script.in_kernel]
         return chain
 
-    def nothing_follows(self, loops_ran: bool) -> bool:
+    def nothing_follows(self) -> bool:
         """Whether the rest of the guarded code can take no memory to speak of."""
         if not self.blamed or self.statements[-1].function:
             return False
@@ -84,9 +79,8 @@ class InProgress:
             calls = (call for part in statement.head for call in part.under(ast.Call))
             pending = [call for call in calls if not is_light_call(self.program, call)]
             pending = [call for call in pending if self.program.callee(call) != "builtins.list"]
-            if (statement is not self.blamed and len(pending) > 1) or (statement.loops and not loops_ran):
+            if (statement is not self.blamed and len(pending) > 1) or statement.loops:
                 return False
-            ran = statement.loops[0] if statement.loops else statement
-            if not all(is_light(self.program, later) for later in ran.following()):
+            if not all(is_light(self.program, later) for later in statement.following()):
                 return False
         return True

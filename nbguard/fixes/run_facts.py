@@ -10,15 +10,16 @@ from functools import cached_property
 from ..diagnosis.facts import Diagnosis, Finding, Keeper, Outcome
 from ..diagnosis.log import LogDiagnosis
 from ..diagnosis.siblings import siblings_of
+from ..source import xla_use
 from ..source.calls import called, keyword
-from ..source.code import Changes, Code
+from ..source.code import Code
 from ..source.names import imports
 from ..source.program import Program
+from ..source.settings import passed
 from ..timeline.history import Timeline
 from ..timeline.process import Process
 from ..timeline.tpu import Tpu, tpu_of
 from ..trace.records import Call, Holder, Scalar
-from . import xla_use
 from .in_progress import InProgress
 
 MARGIN = 1.05  # page tables and the allocator's slack; it errs away from "fits"
@@ -26,7 +27,6 @@ TRAINING_ARGUMENTS = r"\w*TrainingArguments|SFTConfig"
 MODEL_LOADER = r"(?!\w*(?:Tokenizer|Config|Processor|Extractor)\w*\.)\w+\.from_pretrained"
 TORCH_LAYER = r"(?:torch|nn)\.(?:nn\.)?[A-Z]\w+"
 _TRAINER_LIBRARIES = ("transformers", "trl", "sentence_transformers", "optimum")
-MAX_LINE_CHARACTERS = 400  # keeps searches quick in a cell with data pasted into it
 
 
 @dataclass
@@ -34,6 +34,7 @@ class RunFacts:
     timeline: Timeline | None
     diagnosis: Diagnosis
     finding: Finding
+    cells_now: list[str] | None = None  # the notebook's, to make the edits to in place of those that ran
 
     @cached_property
     def processes(self) -> list[Process]:
@@ -59,8 +60,8 @@ class RunFacts:
     def enabled(self, name: str) -> bool:
         return str(self.settings.get(name)).lower() not in ("none", "", "0", "false", "no", "[]")
 
-    def uses(self, library: str) -> bool:
-        return f"version.{library}" in self.settings or self.mentions(rf"\b(?:import|from) .*\b{library}\b")
+    def uses(self, *libraries: str) -> bool:
+        return any(f"version.{library}" in self.settings for library in libraries) or self.program.imports(*libraries)
 
     def older(self, library: str, *version: int) -> bool:
         """Whether the library is known to be older than this; an unknown one counts as current."""
@@ -102,7 +103,8 @@ class RunFacts:
         if any(each.compiler == "XLA" for process in self.processes for each in process.compiles[-1:]):
             return True
         chooses = self.uses_trainer or bool(self.find("Accelerator"))  # these take the TPU by themselves
-        return chooses and bool(self.tpu) and self.uses("torch_xla") and not self.mentions(r"cpu\s*=\s*True")
+        on_cpu = True in (*passed(self.program, "cpu"), *passed(self.program, "use_cpu"))
+        return chooses and bool(self.tpu) and self.uses("torch_xla") and not on_cpu
 
     @cached_property
     def xla_spawned(self) -> bool:
@@ -128,7 +130,7 @@ class RunFacts:
                 return "lightning" not in (origin or "")
             if origin:
                 return origin in _TRAINER_LIBRARIES
-            return self.uses("transformers") and not self.uses("(?:pytorch_)?lightning")
+            return self.uses("transformers") and not self.uses("lightning", "pytorch_lightning")
 
         return [call for call in self.find(r"\w*Trainer") if is_ours(origins.get(called(call.node).partition(".")[0]))]
 
@@ -141,12 +143,11 @@ class RunFacts:
         return bool(re.search(pattern, "\n".join([self.diagnosis.message, *self.diagnosis.quoted])))
 
     @property
-    def may_fork(self) -> bool:
-        return self.mentions(r"num_workers|multiprocess|ProcessPool|notebook_launcher|fork")
-
-    @property
     def in_notebook(self) -> bool:
         return self.timeline is None or self.timeline.header.mode in ("cell", "session")
+
+    def in_shell(self, command: str) -> str:
+        return f"!{command}" if self.in_notebook else command
 
     @cached_property
     def ranks(self) -> int:
@@ -181,21 +182,17 @@ class RunFacts:
         """What the finding's memory had to grow in."""
         return max(0, (self.limit_bytes or self.peak_bytes) - self.rest_bytes)
 
-    def pinned_at_peak(self, processes: list[Process]) -> list[int]:
-        """The part of `held_at_peak` that is libtpu's buffer. No finding but that of the buffer includes it."""
-        return [self.diagnosis.pinned.get(process, 0) for process in processes]
-
     @property
     def pinned_each_bytes(self) -> int:
         """What libtpu takes in every process that uses the TPU. 0 unless one was seen to hold it, or to be starting."""
         return self.tpu.pinned_bytes if self.tpu and self.diagnosis.pinned else 0
 
-    def predict(self, total_bytes: float | None, loops_ran: bool = False, counts_pinned: bool = False) -> int | None:
-        """None unless the run reached all of its work. `loops_ran`: the loops around the line were seen to repeat.
+    def predict(self, total_bytes: float | None, counts_pinned: bool = False) -> int | None:
+        """None unless the run reached all of its work.
 
         What libtpu had yet to pin at the peak is added, unless the total `counts_pinned` in full.
         """
-        reached = self.diagnosis.outcome is Outcome.COMPLETED or self._progress.nothing_follows(loops_ran)
+        reached = self.diagnosis.outcome is Outcome.COMPLETED or self._progress.nothing_follows()
         if not (total_bytes and total_bytes > 0 and self.peak_bytes and reached):
             return None
         to_come_bytes = sum(self.pinned_each_bytes - held_bytes for held_bytes in self.diagnosis.pinned.values())
@@ -210,6 +207,11 @@ class RunFacts:
     @property
     def holder(self) -> Holder | None:
         return self.keeper.holder if self.keeper else None
+
+    @property
+    def held_bytes(self) -> int | None:
+        """What the holder has in all processes, if that was measured."""
+        return self.keeper.bytes if self.keeper and self.keeper.holder.whole else None
 
     def measured_call(self, package: str, name: str = ".*") -> Call | None:
         """A library call that a census met, with its numbers and shapes. Both are patterns, as in `Booster.update`."""
@@ -230,7 +232,7 @@ class RunFacts:
     def _progress(self) -> InProgress:
         ended = self.diagnosis.outcome is not Outcome.RUNNING  # a live view is drawn often, and reads no file
         wheres = [self.finding.where or self.diagnosis.where, self.diagnosis.where]
-        return InProgress(self.timeline, wheres, self._busy, read_files=ended)
+        return InProgress(self.timeline, wheres, self._busy, ended, self.cells_now)
 
     @property
     def program(self) -> Program:
@@ -250,11 +252,6 @@ class RunFacts:
     def last_statement(self) -> Code[ast.stmt] | None:
         """The one of the cell or the script that was running at the top. The blamed one may have run before it."""
         return self._progress.last
-
-    def is_large(self, variable: Code[ast.expr]) -> bool:
-        """Whether the line that binds it took a fifth of the peak. No census sees a comprehension's unfinished list."""
-        lines = (binding.statement for binding in self.program.bindings(variable) if binding.statement != self.blamed)
-        return any(self._progress.grown_bytes(statement) > self.peak_bytes / 5 for statement in lines)
 
     def at_blamed(self, callee: str) -> list[Code[ast.Call]]:
         """The blamed statement's calls to a library's name, as `Program.qualified` gives it."""
@@ -280,23 +277,14 @@ class RunFacts:
         near = [m for m in found if self.blamed and m.script.in_kernel == self.blamed.script.in_kernel] or found
         return next((m.at(m.node) for m in near if isinstance(m.node, ast.Name | ast.Attribute)), None)
 
-    def mentions(self, pattern: str) -> bool:
-        """Whether the user's code, comments aside, matches."""
-        return bool(re.search(pattern, self._text))
-
-    @cached_property
-    def _text(self) -> str:
-        lines = (line[:MAX_LINE_CHARACTERS] for script in self.program.scripts for line in script.lines)
-        return re.sub(r"(?m)(^| )#.*", "", "\n".join(lines))
-
     def find(self, name: str, *keywords: str) -> list[Code[ast.Call]]:
         """Calls whose written name ends in that pattern, with one of the keywords if given. Active ones first."""
         every = dict.fromkeys([*self.in_progress(".*"), *self.program.calls(".*")])
         named = (call for call in every if re.search(rf"(?:^|\.)(?:{name})$", called(call.node)))
         return [call for call in named if not keywords or keyword(call.node, *keywords)]
 
-    def with_keywords(self, name: str, **values: str | None) -> Changes:
-        """Set them in the call of this name, if it is plain which one is meant."""
+    def only_call(self, name: str) -> Code[ast.Call] | None:
+        """The call of this name, if it is plain which one is meant."""
         found = self.find(name)
         meant = [call for call in found if any(part.holds(call) for each in self.active for part in each.head)] or found
-        return meant[0].with_keywords(**values) if len(meant) == 1 else []
+        return meant[0] if len(meant) == 1 else None

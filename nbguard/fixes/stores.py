@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..diagnosis.facts import Keeper
 from ..source.code import Code
-from ..source.flow import aliases, writes
+from ..source.flow import aliases
 from ..trace.labels import WEIGHTS
 from ..trace.records import Holder
 from .run_facts import RunFacts
@@ -82,27 +82,3 @@ def piled_models(run: RunFacts) -> Keeper | None:
         if store and _is_in_running_loop(run, store):
             return keeper
     return None
-
-
-def is_changed_after(run: RunFacts, store: Store) -> bool:
-    """Whether what was stored may still be written to by another name, which a copy of it would not show."""
-    later = list(store.statement.following())
-    within = store.value.loops[0] if store.value.loops else store.value.function
-    for name in store.value.under(ast.Name):
-        for mention in run.program.reads(name):
-            place = mention.parent if isinstance(mention.parent.node, ast.Subscript) else mention
-            follows = within and within.holds(mention) and any(each.holds(mention) for each in later)
-            if follows and _is_made_there(run, name, within) and (writes(mention) or writes(place)):
-                return True
-    # A hook's argument goes on through the model, where a layer such as ReLU(inplace=True) may change it.
-    function, value = store.value.function, store.value.node
-    while isinstance(value, ast.Call | ast.Attribute | ast.Subscript):
-        value = value.func if isinstance(value, ast.Call) else value.value
-    if not function or not isinstance(value, ast.Name) or run.program.callers(function):
-        return False
-    parameters = function.node.args.args[isinstance(function.parent.node, ast.ClassDef) :]
-    return value.id in [each.arg for each in parameters]
-
-
-def _is_made_there(run: RunFacts, name: Code[ast.Name], within: Code[ast.AST] | None) -> bool:
-    return any(within and within.holds(binding) for binding in run.program.bindings(name))

@@ -22,7 +22,7 @@ from typing import IO, Any
 
 from ..errors import debugging, say
 from ..options import Options
-from ..trace import folders, machine, writer
+from ..trace import folders, machine, private, writer
 from ..trace.chips import tpu_chips
 from ..trace.privacy import allowed_environment
 from ..trace.spool import Gauge, Spool
@@ -179,7 +179,7 @@ class Recording:
         for folder in (*spares, self.home) if self.standby else (self.home, *spares):
             try:
                 folders.create_run_folder(folder)
-                writer.append(os.path.join(folder, folders.TRACE), header)
+                writer.append(os.path.join(folder, folders.TRACE), self.home, header)
             except OSError as error:
                 errors.append(error)
                 folders.remove_run_folder(folder)
@@ -258,7 +258,7 @@ class Recording:
         with suppress(OSError):  # save how the run ended, so that it is not taken for a death
             for kind, fields in (("error", error), ("end", end)) if os.path.exists(self.trace) else ():
                 if fields:
-                    writer.append(self.trace, {"k": kind, "t": self.spool.now(), **fields})
+                    writer.append(self.trace, self.home, {"k": kind, "t": self.spool.now(), **fields})
         if done:
             return f"the trace in {self.folder} could not be written in full"
         return "the recorder ended early, so memory was not recorded to the end"
@@ -279,6 +279,7 @@ class Recording:
     def discard(self) -> None:
         """Remove a run that could not start, or that is of no interest."""
         folders.discard(self.home, self._had_parent)
+        private.remove(os.path.basename(self.home))
 
     def keep(self) -> None:
         """Once stopped: bring a standby trace into the runs folder."""

@@ -100,29 +100,24 @@ class Reruns:
         self._matched = []
         if not self._deaths:
             return
-        from ..trace.masking import mask_code
-
-        masked = mask_code(text[:MAX_CHARS])
-        if not (words := _words(masked)):
+        text = text[:MAX_CHARS]
+        if not (words := _words(text)):
             return
 
         def is_rerun(death: _Death) -> bool:
             if words in map(_words, [death.text, *death.fixed]):
                 return True
-            if not _resembles(masked, death) or death.text.strip() in mask_code(around):
+            if not _resembles(text, death) or death.text.strip() in around:
                 return False
             dead = _words(death.text)
-            return not is_other_cell(text, lambda cell: _words(mask_code(cell)) == dead)
+            return not is_other_cell(text, lambda cell: _words(cell) == dead)
 
         self._matched = list(filter(is_rerun, self._deaths))
 
     def begin_command(self, command: str) -> None:
         """Only the numbers of its options may differ, as for a batch size."""
-        if self._deaths:
-            from ..trace.masking import mask_text
-
-            shape = _OPTION_NUMBER.sub(r"\1", mask_text(command))
-            self._matched = [death for death in self._deaths if _OPTION_NUMBER.sub(r"\1", death.text) == shape]
+        shape = _OPTION_NUMBER.sub(r"\1", command)
+        self._matched = [death for death in self._deaths if _OPTION_NUMBER.sub(r"\1", death.text) == shape]
 
     def completed(self) -> None:
         for death in self._matched:

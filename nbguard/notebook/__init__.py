@@ -1,5 +1,1 @@
 """Everything that touches IPython: the magics, the live view and the notice after a restart."""
-
-from .. import moved
-
-moved.register(__name__)

@@ -115,12 +115,15 @@ def captures_stderr(shell: Any) -> bool:
 
 
 def files_url(path: str) -> str | None:
-    """The address of a file on the Jupyter server that started this kernel, if it serves that file."""
+    """A file's address below the base of the Jupyter server that started this kernel, if that serves the file.
+
+    The page adds the base itself. On Kaggle it holds the session's credential, so no output may have it.
+    """
     with suppress(OSError, ValueError, KeyError, ImportError):
         from jupyter_core.paths import jupyter_runtime_dir
 
         server = json.loads(Path(jupyter_runtime_dir(), f"jpserver-{os.environ['JPY_PARENT_PID']}.json").read_text())
         relative = Path(path).resolve().relative_to(Path(server["root_dir"]).resolve())
         if not any(part.startswith(".") for part in relative.parts):  # the server refuses hidden files
-            return f"{server['base_url']}files/{quote(relative.as_posix())}"
+            return f"files/{quote(relative.as_posix())}"
     return None

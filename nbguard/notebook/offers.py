@@ -10,18 +10,24 @@ import os
 import time
 from typing import Any
 
+from ..blanking import BLANK
 from ..errors import Faults
 from ..report.chosen_fix import ChosenFix, choose_fix
 from ..report.diffs import Change, applied
 from ..report.fix_page import Delivery, FixPage, Stop
+from ..report.judge import advice_for_cells
+from ..report.verdict import Advice
+from ..source.edited_cells import current_form
 from ..source.notebook_file import read_cells
+from ..timeline.real_text import RealText
 from ..trace.catalog import SavedRun
 from ..trace.notebooks import Notebook, locate
-from . import host, typed_cells
+from . import host
 from .ownership import is_ours
 from .past_offers import PastOffers
 from .typed_cells import same
 
+NEVER_CUT_CHARS = 19_000  # a `cell` record keeps 20,000
 SENT_TOGETHER_S = 0.1  # Run All sends its cells within milliseconds of each other, which no person does
 
 
@@ -51,37 +57,14 @@ class Offers:
         path = locate(Notebook.of(vars(header)), own) or (own if header.kernel == identity["kernel"] else None)
         saved = read_cells(path) or []
         past = PastOffers(fix)
-        fix.report.advice[number - 1] = past.taken(saved) or fix.advice
-        stops = self._stops(fix, saved)
+        advice = past.taken(saved) or _as_the_cells_are_now(fix, saved)
+        fix.report.advice[number - 1] = advice or fix.advice
+        stops = _stops(fix, saved, can_be_made=advice is not None)
         failed_at, self._waiting = header.started + fix.report.timelines[0].start_s, []
         if all(stop.rewritten is not None for stop in stops if stop.change):
             self._deliver(past, [stop for stop in stops if stop.change], saved, failed_at)
-        return FixPage(fix, stops, header.root != os.getpid(), in_terminal=host.kernel_of(self._shell) is None)
-
-    def _stops(self, fix: ChosenFix, saved: list[str]) -> list[Stop]:
-        def position(whole: str) -> int | None:
-            return next((index for index, cell in enumerate(saved) if typed_cells.became(cell, whole)), None)
-
-        changes = [change for change in fix.changes if not change.is_file]
-        stops = [Stop(c.label, c.before, position(c.before), c, self._rewritten(c, saved)) for c in changes]
-        failed = fix.report.timelines[0].cell
-        if fix.changes and failed and failed.text and not any(failed.label == change.label for change in changes):
-            stops.append(Stop(failed.label, failed.text, position(failed.text)))
-        first = [stop for stop in stops if stop.is_new]
-        rest = stops[len(first) :]
-        if all(stop.position is not None for stop in rest):  # a fix may reach cells below the one that failed
-            rest.sort(key=lambda stop: stop.position or 0)
-        # Code to run first belongs just above the cell that failed: it may free what the cells before that made.
-        at = next((index for index, stop in enumerate(rest) if failed and stop.label == failed.label), 0)
-        return rest[:at] + first + rest[at:]
-
-    def _rewritten(self, change: Change, saved: list[str]) -> str | None:
-        if change.is_new:
-            return change.after
-        part = max((change.edits[0].old or "").split("\n"), key=len)
-        texts = (applied(cell, change.edits) for cell in typed_cells.originals(self._shell, saved, change.before, part))
-        text = next(filter(None, texts), change.after if typed_cells.is_as_typed(change.before) else None)
-        return text and text.strip("\n")
+        in_terminal = host.kernel_of(self._shell) is None
+        return FixPage(fix, stops, header.root != os.getpid(), in_terminal, _basis(stops, path, failed_at))
 
     def _deliver(self, past: PastOffers, stops: list[Stop], saved: list[str], failed_at: float) -> None:
         for stop in stops:
@@ -122,3 +105,56 @@ class Offers:
                 self._waiting = []  # the user has put the cells in place
             if self._waiting and self._waiting[0].delivery is Delivery.FOLLOWS:
                 self._shell.set_next_input(self._waiting[0].rewritten, replace=False)
+
+
+def _as_the_cells_are_now(fix: ChosenFix, saved: list[str]) -> Advice | None:
+    """The fix found anew, since what the user has changed may be in its way. None if it no longer has an edit."""
+    changes = [change for change in fix.changes if not (change.is_file or change.is_new)]
+    if not (saved and changes and fix.report.lead):
+        return fix.advice
+    found = advice_for_cells(fix.report.lead, saved)
+    return next((advice for advice in found if advice.id == fix.advice.id and advice.edits), None)
+
+
+def _stops(fix: ChosenFix, saved: list[str], can_be_made: bool) -> list[Stop]:
+    def position(text: str) -> int | None:
+        now = current_form(text, saved)
+        return None if now is None else saved.index(now)
+
+    changes = [change for change in fix.changes if not change.is_file]
+    stops = [Stop(change.label, change.before, position(change.before), change) for change in changes]
+    for stop, change in zip(stops, changes, strict=True):
+        stop.rewritten = _rewritten(change, saved) if can_be_made else None
+    failed = RealText(fix.report.timelines[0]).cell
+    if fix.changes and failed and failed.text and not any(failed.label == change.label for change in changes):
+        stops.append(Stop(failed.label, failed.text, position(failed.text)))
+    first = [stop for stop in stops if stop.is_new]
+    rest = stops[len(first) :]
+    if all(stop.position is not None for stop in rest):  # a fix may reach cells below the one that failed
+        rest.sort(key=lambda stop: stop.position or 0)
+    # Code to run first belongs just above the cell that failed.
+    at = next((index for index, stop in enumerate(rest) if failed and stop.label == failed.label), 0)
+    return rest[:at] + first + rest[at:]
+
+
+def _rewritten(change: Change, saved: list[str]) -> str | None:
+    """The whole cell, as the saved notebook has it or else as it ran, with the edits made."""
+    if change.is_new or any(same(cell, change.after) for cell in saved):
+        return change.after.strip("\n")
+    if (now := current_form(change.before, saved)) is not None:
+        text = applied(now, change.edits)
+    else:
+        is_whole = not {BLANK, "\ufffd"} & set(change.before) and len(change.before) < NEVER_CUT_CHARS
+        text = change.after if is_whole else None
+    return text and text.strip("\n")
+
+
+def _basis(stops: list[Stop], path: str | None, failed_at: float) -> str:
+    if path and all(stop.position is not None for stop in stops if stop.change and not stop.is_new):
+        saved_at = time.strftime("%H:%M:%S", time.localtime(os.path.getmtime(path)))
+        return f"The change was made to the notebook as it was saved at {saved_at}."
+    ran_at = time.strftime("%H:%M:%S", time.localtime(failed_at))
+    return (
+        f"The change was made to the text that ran at {ran_at}, since no saved notebook has that cell. Whatever you "
+        "have edited since then is not in it."
+    )

@@ -1,4 +1,4 @@
-"""What `%guard fix` has offered before. It is kept beside the run, so that it outlasts a restart."""
+"""What `%guard fix` has offered before. It is kept with the run's private text, so that it outlasts a restart."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..report.chosen_fix import ChosenFix
 from ..report.diffs import changes_of
 from ..report.verdict import Advice, Edit
 from ..trace import notes
-from .typed_cells import became
+from .typed_cells import same
 
 
 class PastOffers:
@@ -25,7 +25,7 @@ class PastOffers:
         with suppress(LookupError, TypeError, AttributeError):  # none, or a damaged note
             fields = self._own[f"fix {self._fix.number}"]
             advice = Advice(**{**fields, "edits": [Edit(**edit) for edit in fields["edits"]]})
-            if any(became(cell, change.after) for change in changes_of(advice.edits) for cell in saved):
+            if any(same(cell, change.after) for change in changes_of(advice) for cell in saved):
                 return advice
         return None
 

@@ -9,10 +9,10 @@ import linecache
 import re
 from typing import Any, NamedTuple
 
+from ..ipython_syntax import as_typed, cell_magics
 from ..probes.probe import MAX_SOURCE_CHARS
 from ..source.dependencies import MAX_TOTAL_CHARS as MAX_TOTAL_CHARS
 from ..source.dependencies import cells_to_save
-from ..source.magics import as_typed, cell_magics
 from ..source.parts import Part, part_that_ran, timed_parts
 from ..trace.frames import source_lines
 from ..trace.spool import Spool

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ..source.notebook_file import read_cells
-from ..trace.labels import MASK
-from ..trace.privacy import printable
 from . import host
 
 MAX_FOUND = 50
-NEVER_CUT_CHARS = 19_000  # a `cell` record keeps 20,000
 
 
 def same(one: str, other: str) -> bool:
@@ -36,24 +33,3 @@ def stands_beside(shell: Any, text: str, is_that_cell: Callable[[str], bool]) ->
         for session, number in list(first_runs.items())[:3]
         for _, _, later in shell.history_manager.get_range(session, number + 1, number + 200)
     )
-
-
-def is_as_typed(whole: str) -> bool:
-    """False for a trace's text that may have lost a secret, a control code or its end."""
-    return MASK not in whole and "\ufffd" not in whole and len(whole) < NEVER_CUT_CHARS
-
-
-def became(typed: str, whole: str) -> bool:
-    """Whether a trace would have `whole` for this cell. It joins the lines of a continued magic."""
-    from ..trace.masking import mask_code
-
-    return same(printable(mask_code(typed)).replace("\\\n", " "), whole.replace("\\\n", " "))
-
-
-def originals(shell: Any, saved: list[str], whole: str, part: str) -> Iterator[str]:
-    """The cells that a trace's text may stand for, the likeliest first. `part` is known to be in it as typed."""
-    found = {cell for cell in saved if part in cell and became(cell, whole)}
-    if len(found) == 1:  # two that differ only in their secrets cannot be told apart
-        yield from found
-    if not found:
-        yield from (cell for _, _, cell in _in_history(shell, part) if became(cell, whole))

@@ -1,5 +1,1 @@
 """Code that runs inside the kernel and its workers. It uses the standard library alone, and imports no other."""
-
-from .. import moved
-
-moved.register(__name__)

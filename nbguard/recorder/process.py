@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..trace import folders
+from ..trace import folders, private
 from . import devices
 from .loop import Recorder
 from .procfs import Processes
@@ -88,6 +88,7 @@ def main(witness: tuple[int, int] | None) -> None:
         shutil.rmtree(recorder.spool.scratch, ignore_errors=True)
         if not recorder.is_kept(end):
             folders.discard(config["folder"], config["had_parent"])
+            private.remove(os.path.basename(config["folder"]))
             os._exit(0)
         log = [str(config["log"])] if config["log"] else []
         command, environment = _python(config, "nbguard.report.saved", config["folder"], *log)

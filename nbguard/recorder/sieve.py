@@ -10,12 +10,13 @@ from typing import Any
 Record = dict[str, Any]
 # A program can make these without end. Each kind may come in a burst, and then at a steady rate.
 _RATIONED = ("error", "signal", "output", "command")
+_QUOTING = ("error", "output")
 BURST_BYTES, BYTES_PER_SECOND = 1 << 20, 100
 LATEST = 20  # of those over the ration, these are kept back for the end: the last one may be the cause
 
 
 class Sieve:
-    """With `holds_source`, a cell's source is written only once the cell has become of interest."""
+    """With `holds_source`, a cell's source, errors and output are written only once the cell has become of interest."""
 
     def __init__(self, put: Callable[[Record], None], holds_source: bool) -> None:
         self._put, self._holds_source = put, holds_source
@@ -33,6 +34,12 @@ class Sieve:
         elif kind == "source":
             self._offer_source(record)
         elif kind not in _RATIONED or self._within_ration(record):
+            self._pass_on(record)
+
+    def _pass_on(self, record: Record) -> None:
+        if self._held is not None and record["k"] in _QUOTING:
+            self._held.append(record)
+        else:
             self._put(record)
 
     def _offer_source(self, record: Record) -> None:
@@ -50,7 +57,10 @@ class Sieve:
     def release_source(self) -> None:
         held, self._held = self._held, None
         for record in held or ():
-            self._offer_source(record)
+            if record["k"] == "source":
+                self._offer_source(record)
+            else:
+                self._put(record)
 
     def _within_ration(self, record: Record) -> bool:
         key, now_s = (record["k"], record.get("fatal")), time.monotonic()
@@ -68,7 +78,7 @@ class Sieve:
         """At the end of a cell or of the run."""
         for latest in self._latest.values():
             while latest:
-                self._put(latest.popleft())
+                self._pass_on(latest.popleft())
         for kind, count in (+self._skipped).items():
             self._put({"k": "skipped", "t": t, "kind": kind, "count": count})
         self._skipped.clear()

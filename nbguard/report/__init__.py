@@ -1,5 +1,1 @@
 """One report as HTML, SVG, text and JSON."""
-
-from .. import moved
-
-moved.register(__name__)

@@ -19,7 +19,7 @@ from .text import one_line
 from .verdict import Advice
 
 MAX_RUNS_READ = 20
-NO_EDIT = "There is no safe edit for this fix, so the change is yours to make."
+NO_EDIT = "This fix is a recipe: nbguard cannot know that an edit would be safe, so the change is yours to make."
 
 
 class ChosenFix(NamedTuple):
@@ -34,7 +34,7 @@ class ChosenFix(NamedTuple):
 
     @property
     def changes(self) -> list[Change]:
-        return changes_of(self.advice.edits)
+        return changes_of(self.advice)
 
     @property
     def title(self) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from ..trace.labels import MASK
-from .verdict import Edit
+from ..blanking.code import blank_code
+from .verdict import Advice, Edit
 
 CONTEXT_LINES = 3
 _ANSI = {"+": "32", "-": "31", "@": "36"}
@@ -22,6 +22,7 @@ class Change(NamedTuple):
     after: str
     is_file: bool
     edits: list[Edit]
+    own_text: Collection[str] = ()  # the strings and comments that the fix adds
 
     @property
     def is_new(self) -> bool:
@@ -31,11 +32,22 @@ class Change(NamedTuple):
     def heading(self) -> str:
         return "Run this first" if self.is_new else f"In {self.label}"
 
+    def blanked(self, text: str) -> str:
+        return blank_code(text, self.own_text.__contains__)
+
+    @property
+    def real_hunks(self) -> list[Hunk]:
+        return hunks(_lines(self.before), _lines(self.after), context=2)
+
     @property
     def hunks(self) -> list[Hunk]:
-        """To show. Masked lines are not the user's text, so the context stops short of them."""
-        before, after = (text.rstrip("\n").split("\n") if text else [] for text in (self.before, self.after))
-        return hunks(before, after, {number for number, line in enumerate(before) if MASK in line}, context=2)
+        """To show: with the user's strings and comments blanked."""
+        before, after = (self.blanked(text).split("\n") for text in (self.before, self.after))
+
+        def shown(line: Line) -> Line:
+            return line._replace(text="".join((after if line.sign == "+" else before)[line.number - 1 : line.number]))
+
+        return [hunk._replace(lines=list(map(shown, hunk.lines))) for hunk in self.real_hunks]
 
 
 class Line(NamedTuple):
@@ -49,6 +61,15 @@ class Hunk(NamedTuple):
     lines: list[Line]
 
 
+def _lines(text: str) -> list[str]:
+    return text.rstrip("\n").split("\n") if text else []
+
+
+def shown_code(advice: Advice) -> str:
+    """A recipe's example, as an output may have it."""
+    return advice.code if advice.is_verbatim else blank_code(advice.code, advice.own_text.__contains__)
+
+
 def applied(text: str, edits: Sequence[Edit]) -> str | None:
     """None if the lines that an edit replaces are not there exactly once."""
     for edit in edits:
@@ -59,10 +80,11 @@ def applied(text: str, edits: Sequence[Edit]) -> str | None:
     return text
 
 
-def changes_of(edits: Sequence[Edit]) -> list[Change]:
+def changes_of(advice: Advice) -> list[Change]:
     """In the order in which they are to be made. Empty unless every edit can be."""
+    edits, own_text = advice.edits, advice.own_text
     first = [edit for edit in edits if edit.old is None]
-    changes = [Change("", "", "\n".join(edit.new for edit in first), False, first)] if first else []
+    changes = [Change("", "", "\n".join(edit.new for edit in first), False, first, own_text)] if first else []
     by_text: dict[tuple[str, str], list[Edit]] = {}
     for edit in edits:
         if edit.old is not None:
@@ -70,7 +92,7 @@ def changes_of(edits: Sequence[Edit]) -> list[Change]:
     for (label, whole), its_edits in by_text.items():
         if (after := applied(whole, its_edits)) is None:
             return []
-        changes.append(Change(label, whole, after, its_edits[0].is_file, its_edits))
+        changes.append(Change(label, whole, after, its_edits[0].is_file, its_edits, own_text))
     return changes
 
 
@@ -99,7 +121,7 @@ def hunks(
 def text_lines(change: Change) -> list[str]:
     """Each hunk under the number of its first line."""
     if change.is_new:
-        return [f"{change.heading}:", *(f"    {line}" for line in change.after.splitlines())]
+        return [f"{change.heading}:", *(f"    {line}" for line in change.blanked(change.after).splitlines())]
     lines = []
     for hunk in change.hunks:
         lines.append(f"{change.heading}, from line {hunk.lines[0].number}:")

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..trace.labels import MASK
+from ..blanking.code import blank_code
 from ..trace.privacy import printable
 from . import diffs, text
 from .chosen_fix import NO_EDIT, ChosenFix
 from .diffs import Change
 from .markup import Shown, render
 
-_TELLS_CELLS_APART = re.compile(r"%%writefile|(?!%%)\s*\S")
+_TELLS_CELLS_APART = re.compile(r"%%writefile|(?!%%)\s*[^\s#]")
 
 
 class Delivery(Enum):
@@ -26,7 +26,7 @@ class Delivery(Enum):
     SAVED = auto()  # the notebook has it
     RAN = auto()  # in this kernel
     UNATTENDED = auto()  # nobody is there to take it
-    WITHHELD = auto()  # a cell of this fix is known only in masked form
+    WITHHELD = auto()  # a cell of this fix cannot be made
 
 
 @dataclass
@@ -34,16 +34,16 @@ class Stop:
     """A cell that the user has to run: a rewritten one, or the unchanged one that failed."""
 
     label: str
-    before: str  # as the trace has it
+    before: str
     position: int | None  # among the saved notebook's code cells
     change: Change | None = None
-    rewritten: str | None = None  # None where the text as typed could not be found
+    rewritten: str | None = None  # None where the cell as it is now cannot be made to take the edit
     delivery: Delivery = Delivery.WITHHELD
 
     @property
     def name(self) -> str:
         """An execution count means little after a restart, so one of the cell's first lines comes with it."""
-        lines = [line for line in self.before.split("\n") if _TELLS_CELLS_APART.match(line) and MASK not in line]
+        lines = [line for line in blank_code(self.before).split("\n") if _TELLS_CELLS_APART.match(line)]
         return f"{self.label} (`{text.one_line(lines[0], 48).replace('`', ' ')}`)" if lines else self.label
 
     @property
@@ -51,8 +51,9 @@ class Stop:
         return self.change is not None and self.change.is_new
 
     @property
-    def has_secret(self) -> bool:
-        return self.change is not None and self.change.after.count(MASK) > (self.rewritten or "").count(MASK)
+    def can_be_shown(self) -> bool:
+        """Whether the rewritten cell has no string or comment of the user's."""
+        return bool(self.change and self.rewritten and self.change.blanked(self.rewritten) == self.rewritten)
 
 
 _STEPS = {
@@ -67,7 +68,9 @@ _STEPS = {
 
 
 class FixPage(Shown):
-    def __init__(self, fix: ChosenFix, stops: Sequence[Stop], restarted: bool, in_terminal: bool) -> None:
+    def __init__(self, fix: ChosenFix, stops: Sequence[Stop], restarted: bool, in_terminal: bool, basis: str) -> None:
+        """`basis` says which text the new cells were made from."""
+        self._basis = basis
         self._fix, self._stops, self._restarted, self._in_terminal = fix, stops, restarted, in_terminal
 
     @property
@@ -78,8 +81,8 @@ class FixPage(Shown):
         if not lost:
             return ""
         return (
-            f"No cell is offered. The run has {' and '.join(lost)} only with secrets masked or parts left out, and "
-            "neither the saved notebook nor IPython's history has the text as typed. Make the change by hand."
+            f"No cell is offered, since the edit cannot be made to {' and '.join(lost)} as it is now: the cell has "
+            "changed since the run, or the run has only a part of it. Unless you have made the change, make it by hand."
         )
 
     def _file_steps(self) -> Iterator[str]:
@@ -122,17 +125,23 @@ class FixPage(Shown):
     @property
     def _closing(self) -> str:
         offered = [stop for stop in self._stops if stop.change]
-        if self._obstacle or self._in_terminal or not offered:
+        if self._obstacle or not offered:
             return ""
         if all(stop.is_new for stop in offered):
-            return "Nothing was run. Before Run All, move the new cell to just above the one that failed."
+            return (
+                ""
+                if self._in_terminal
+                else "Nothing was run. Before Run All, move the new cell to just above the one that failed."
+            )
+        if self._in_terminal:
+            return self._basis
         each = "each" if len(offered) > 1 else "the"
-        return f"Nothing was run or overwritten. Before Run All, put {each} new cell in place of the old one."
+        return f"{self._basis} Nothing was run or overwritten. Before Run All, put {each} new cell in place of the old one."
 
     @property
     def _copies(self) -> list[Stop]:
-        """For a front end that takes no cell. An output is easily published, so none shows a secret."""
-        cells = [stop for stop in self._stops if stop.change and not stop.is_new and not stop.has_secret]
+        """For a front end that takes no cell. An output is easily published, so none shows the user's strings."""
+        cells = [stop for stop in self._stops if stop.change and not stop.is_new and stop.can_be_shown]
         return [stop for stop in cells if stop.delivery is not Delivery.WITHHELD]
 
     def to_text(self) -> str:
@@ -149,5 +158,11 @@ class FixPage(Shown):
         return "\n".join([*map(printable, above), *painted, *map(printable, below)]).replace("\n\n\n", "\n\n").rstrip()
 
     def _repr_html_(self) -> str:
-        parts = {"obstacle": self._obstacle, "steps": self._steps, "closing": self._closing, "copies": self._copies}
+        parts: dict[str, object] = {
+            "obstacle": self._obstacle,
+            "steps": self._steps,
+            "closing": self._closing,
+            "copies": self._copies,
+        }
+        parts["example"] = diffs.shown_code(self._fix.advice)
         return render("fix.html", fix=self._fix, **parts)

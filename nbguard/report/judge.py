@@ -6,12 +6,13 @@ Every kernel that loads the extension imports this module, and most never need a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..diagnosis.facts import Cause, Confidence, Diagnosis
 from ..timeline.history import Timeline
-from .verdict import Forecast, ShownStack, Verdict
+from .verdict import Advice, Forecast, ShownStack, Verdict
 
 if TYPE_CHECKING:
     from ..diagnosis.log_relevance import Relevance
@@ -82,6 +83,7 @@ def _of_run(timeline: Timeline, diagnosis: Diagnosis) -> Verdict:
     verdict.notes = [*causes.notes(diagnosis), *patterns.notes(diagnosis), *caveats(timeline, diagnosis)]
     verdict.stacks = [ShownStack(causes.stack_title(diagnosis, stack), stack.frames) for stack in diagnosis.stacks]
     verdict.forecast = forecasts.forecast(diagnosis.outlook)
+    verdict.real_message = _real_message(timeline, diagnosis) if diagnosis.message else ""
     if diagnosis.cause or diagnosis.findings or diagnosis.near_limit:
         add_fixes(timeline, diagnosis, verdict)
     return verdict
@@ -106,15 +108,40 @@ def _unworded(diagnosis: Diagnosis) -> Verdict:
 
 def load_rules() -> None:
     """A guard does so before the code runs: an import in another thread opens files, and is slow beside a busy one."""
-    for module in ("causes", "caveats", "headlines", "patterns", "fixes.no_help"):
+    from ..fixes import all_rules
+
+    all_rules()
+    for module in ("causes", "caveats", "headlines", "patterns", "advice"):
         import_module(f"{__package__}.sentences.{module}")
 
 
-def add_fixes(timeline: Timeline | None, diagnosis: Diagnosis, verdict: Verdict) -> None:
+def add_fixes(
+    timeline: Timeline | None, diagnosis: Diagnosis, verdict: Verdict, cells_now: list[str] | None = None
+) -> None:
     from ..fixes import find_fixes
-    from .sentences import fixes
-    from .sentences.fixes.no_help import will_not_help
+    from .sentences.advice import advice
 
-    remedies = find_fixes(timeline, diagnosis)
-    verdict.advice = [fixes.advice(fix) for fix in remedies.fixes]
-    verdict.will_not_help = [will_not_help(guess, diagnosis.why) for guess in remedies.no_help]
+    remedies = find_fixes(timeline, diagnosis, cells_now)
+    verdict.advice = [advice(offer, remedies.program) for offer in remedies.offers]
+    verdict.will_not_help = remedies.no_help
+
+
+def advice_for_cells(timeline: Timeline, cells_now: list[str]) -> list[Advice]:
+    """The run's fixes, found anew for the notebook as it is now."""
+    from ..diagnosis.run import diagnose
+
+    verdict = Verdict("")
+    add_fixes(timeline, diagnose(timeline), verdict, cells_now)
+    return verdict.advice
+
+
+def _real_message(timeline: Timeline, diagnosis: Diagnosis) -> str:
+    from ..diagnosis.endings import error_text
+    from ..timeline.real_text import RealText
+
+    real, message = RealText(timeline), diagnosis.message
+    error = diagnosis.ending.error if diagnosis.ending else None
+    if error and message == error_text(error):
+        return error_text(replace(error, message=real.of(error, "message")))
+    outputs = [output for output in timeline.outputs[-2:] if output.text and output.text in message]
+    return "\n".join(real.of(output, "text") for output in outputs) or message

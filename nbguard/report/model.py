@@ -5,11 +5,12 @@ from __future__ import annotations
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..diagnosis.facts import Failure, Where
 from ..timeline.history import Timeline
+from ..timeline.real_text import RealText
 from ..trace.privacy import printable
 from . import text
 from .hosts import Host, share_of_limit
@@ -39,7 +40,7 @@ def _pick(value: object, *names: str) -> dict[str, Any] | None:
 
 
 def _advice_keys(advice: Advice) -> dict[str, Any]:
-    keys = "id", "text", "code", "predicted_peak_bytes", "cost", "replaces", "place", "changes_results"
+    keys = "id", "text", "code", "saves_bytes", "predicted_peak_bytes", "cost", "replaces", "place", "changes_results"
     edits = [_pick(edit, "old", "new") for edit in advice.edits]
     return {**{key: getattr(advice, key) for key in keys}, "edits": edits}
 
@@ -133,7 +134,14 @@ class Report(Shown):
         ordered = sorted(self.timelines, key=lambda timeline: timeline is not self.lead)
         return [Host(timeline, running, small=many and timeline is not self.lead) for timeline in ordered]
 
+    def _real_where(self) -> dict[str, Any] | None:
+        where = self.where
+        if where and self.lead:
+            where = replace(where, source=RealText(self.lead).line(where.file, where.line, where.source))
+        return _pick(where, "file", "line", "source", "label")
+
     def to_dict(self) -> dict[str, Any]:
+        """Unlike the text and the HTML, it has the real code and message, as far as this machine has kept them."""
         verdict, header = self.verdict, self.lead.header if self.lead else None
         return {
             **{key: getattr(self, key) for key in ("id", "name", "outcome", "cause", "pattern", "confidence")},
@@ -144,7 +152,7 @@ class Report(Shown):
             "why_confidence": self.why_confidence,
             "holders": [_pick(holder, "path", "type", "bytes", "items", "pid") for holder in self.holders],
             "first_failure": _pick(self.first_failure, "host", "pid", "role", "rank", "signal"),
-            "where": _pick(self.where, "file", "line", "source", "label"),
+            "where": self._real_where(),
             "limit_bytes": self.limit_bytes,
             "peak_bytes": self.peak_bytes,
             "tpu": {"generation": header.tpu, "chips": header.tpu_chips} if header and header.tpu else None,
@@ -154,7 +162,7 @@ class Report(Shown):
             "evidence": verdict.evidence,
             "shares": [asdict(share) for share in verdict.shares],
             "stacks": [asdict(stack) for stack in verdict.stacks],
-            "message": verdict.message or None,
+            "message": verdict.real_message or verdict.message or None,
             "forecast": asdict(verdict.forecast) if verdict.forecast else None,
             "near_limit": verdict.near_limit,
             "notes": verdict.notes,

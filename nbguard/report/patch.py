@@ -6,12 +6,13 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ..blanking import BLANK
 from ..errors import NbguardError
-from ..trace.labels import MASK
-from ..trace.masking import mask_code
+from ..timeline.real_text import RealText
 from ..trace.privacy import printable
 from . import text
 from .chosen_fix import NO_EDIT, ChosenFix
@@ -29,7 +30,7 @@ class Patch(NamedTuple):
 
 def _path(fix: ChosenFix, change: Change) -> Path:
     """A script's label is its bare name."""
-    sources = (source for timeline in fix.report.timelines for source in timeline.sources.values())
+    sources = (source for timeline in fix.report.timelines for source in RealText(timeline).sources.values())
     named = [source for source in sources if source.label == change.label]
     exact = [source for source in named if source.text.strip() == change.before.strip()]
     return Path(os.path.realpath((exact or named)[-1].file if named else change.label))
@@ -44,15 +45,14 @@ def _read(path: Path) -> str | None:
 
 
 def _file_hunks(change: Change, path: Path, now: str | None) -> list[Hunk]:
-    """Lines keep their ends. The context leaves out secrets and control codes, which could not be shown as they are."""
+    """Lines keep their ends. The context leaves out control codes and blanked text, which would not match the file."""
     ending = "\r\n" if now and now.count("\r\n") == now.count("\n") > 0 else "\n"
     before = change.before if now is None else now.replace(ending, "\n")
     after = applied(before, change.edits)
     if after is None or (now and all(edit.new in before and edit.new not in change.before for edit in change.edits)):
         raise NbguardError(f"{path} has changed since the run, so the fix no longer applies. Is it made already?")
-    lines, shown = _LINE.findall(before), _LINE.findall(mask_code(before))
-    pairs = enumerate(zip(lines, shown, strict=False))
-    hidden = {n for n, (line, masked) in pairs if line != printable(masked) or (now is None and MASK in line)}
+    lines = enumerate(_LINE.findall(before))
+    hidden = {n for n, line in lines if line != printable(line) or (now is None and BLANK in line)}
     old, new = ([line.replace("\n", ending) for line in _LINE.findall(each)] for each in (before, after))
     return hunks(old, new, hidden)
 
@@ -72,7 +72,7 @@ def _file_lines(name: str, found: list[Hunk]) -> Iterator[str]:
 def _cell_lines(change: Change) -> Iterator[str]:
     label = text.one_line(printable(change.label))
     yield from ("--- /dev/null", "+++ run this first") if change.is_new else (f"--- {label}", f"+++ {label}, fixed")
-    for hunk in change.hunks:
+    for hunk in change.real_hunks:
         yield hunk.header
         yield from (line.sign + printable(line.text) for line in hunk.lines)
 
@@ -80,7 +80,7 @@ def _cell_lines(change: Change) -> Iterator[str]:
 def patch_for(fix: ChosenFix) -> Patch:
     introduction = [fix.title, *text.advice_words(fix.report, fix.advice, "")]
     if not fix.changes:
-        closing = [*text.example(fix.advice), "", f"{NO_EDIT} {fix.alternative}".strip()]
+        closing = [*text.example(replace(fix.advice, is_verbatim=True)), "", f"{NO_EDIT} {fix.alternative}".strip()]
         return Patch(printable("\n".join(introduction + closing)), [], "")
     # Piped to `patch`, code that is to be run first would become a file.
     aside = [change for change in fix.changes if change.is_new and not fix.report.in_notebook]

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..timeline.history import Timeline
+from ..timeline.real_text import RealText
 from ..trace.records import EarlierDeath
 from ..units import format_duration, format_size
 from .diffs import changes_of
@@ -16,15 +17,17 @@ AT_THE_LIMIT = 0.95
 
 def note_for_rerun(timeline: Timeline, verdict: Verdict) -> dict[str, Any] | None:
     """As guard/reruns.py reads it."""
-    header, cell = timeline.header, timeline.cell
-    if verdict.cause != "host-oom" or verdict.outcome in ("running", "completed") or cell is None:
+    if verdict.cause != "host-oom" or verdict.outcome in ("running", "completed"):
         return None
-    text = header.command or cell.source or cell.text
+    header, real = timeline.header, RealText(timeline)
+    if (cell := real.cell) is None:
+        return None
+    text = real.of(header, "command") or cell.source or cell.text
     failure = verdict.first_failure
     ended_s = failure.t if failure and failure.t else timeline.rescues[0].t if timeline.rescues else timeline.now_s
     after_s, rescued = max(0.0, ended_s - timeline.start_s), verdict.outcome == "rescued"
-    changes = [change for advice in verdict.advice for change in changes_of(advice.edits)]
-    blamed = verdict.where.source if verdict.where else ""
+    changes = [change for advice in verdict.advice for change in changes_of(advice)]
+    blamed = real.line(where.file, where.line, where.source) if (where := verdict.where) else ""
     return {
         **{key: getattr(header, key) for key in ("notebook", "notebook_id", "cell_ids", "started", "kernel")},
         "origin": cell.origin,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from ..units import format_size
-from .diffs import changes_of, text_lines
+from .diffs import changes_of, shown_code, text_lines
 from .hosts import Host
 from .verdict import Advice, ShownStack, Verdict
 
@@ -91,11 +91,11 @@ def advice_words(report: Printable, advice: Advice, number: str) -> list[str]:
 def example(advice: Advice) -> list[str]:
     """The code of a fix that has no edit."""
     place = wrap(advice.place and advice.place.rstrip(":") + ":")
-    return [*place, "", *(f"    {line}" for line in advice.code.splitlines())] if advice.code else []
+    return [*place, "", *(f"    {line}" for line in shown_code(advice).splitlines())] if advice.code else []
 
 
 def _fix(report: Printable, number: int, advice: Advice) -> list[str]:
-    diff = [line for change in changes_of(advice.edits) for line in text_lines(change)]
+    diff = [line for change in changes_of(advice) for line in text_lines(change)]
     code = ["", *diff] if diff else example(advice)
     if diff and (command := report.fix_command(number)):
         code += ["", f"Next: {command}"]

@@ -38,21 +38,26 @@ class Edit:
     new: str
     label: str = ""  # of the cell or the file
     line: int = 0  # at which `old` begins there
-    whole: str = ""  # all of that cell or file, with its secrets masked
+    whole: str = ""  # all of that cell or file
     is_file: bool = False
 
 
 @dataclass
 class Advice:
+    """`code`, `replaces` and `edits` are the user's real text. An output shows them through diffs.py, blanked."""
+
     id: str
     text: str
-    code: str
+    code: str = field(repr=False)
     cost: str = ""
     predicted_peak_bytes: int | None = None
-    replaces: str | None = None  # the user's lines that `code` stands in for; None if it runs before them
+    replaces: str | None = field(default=None, repr=False)  # the lines that an edit's `code` stands in for
     place: str = ""  # "Replace cell 3, lines 4-7 with"
-    edits: list[Edit] = field(default_factory=list)  # every change that it needs; none where there is no safe one
+    edits: list[Edit] = field(default_factory=list, repr=False)  # all that it needs; none for a recipe
     changes_results: bool = False
+    saves_bytes: int | None = None
+    is_verbatim: bool = False  # `code` is the rule's own, and quotes nothing of the user's
+    own_text: list[str] = field(default_factory=list)  # the strings and comments that it adds
 
 
 @dataclass
@@ -78,6 +83,7 @@ class Verdict:
     shares: list[Share] = field(default_factory=list)
     stacks: list[ShownStack] = field(default_factory=list)
     message: str = ""  # the exception or the native stderr that belongs to the failure
+    real_message: str = field(default="", repr=False)  # the same unblanked, for JSON alone
     advice: list[Advice] = field(default_factory=list)
     will_not_help: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what cannot be known, and what to try next

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..units import format_size
 from . import fix_parts, parts
-from .diffs import changes_of
+from .diffs import changes_of, shown_code
 from .elements import Content, Markup, tag
 from .hosts import Host
 from .parts import div, fold, pill, prose, span
@@ -133,11 +133,13 @@ def _raw_evidence(verdict: Verdict) -> Iterator[Content]:
 
 def _fix(report: Printable, advice: Advice, number: int) -> Markup:
     shown: list[Content] = [fix_parts.words(advice, report.fit(advice), number)]
-    if changes := changes_of(advice.edits):
+    if changes := changes_of(advice):
         shown.append(fold("The change", fix_parts.diff(changes), is_open=number == 1, small=True))
         if command := report.fix_command(number):
             does = "offers it, ready to run." if command.startswith("%") else "prints it as a patch."
             shown.append(div(prose(f"`{command}` {does}"), style="font-size:12px"))
     elif advice.code:
-        shown.append(fold(advice.place or "Code", parts.code(advice.code.strip("\n")), is_open=number == 1, small=True))
+        shown.append(
+            fold(advice.place or "Code", parts.code(shown_code(advice).strip("\n")), is_open=number == 1, small=True)
+        )
     return div(shown, style=f"margin-bottom:6px;padding:8px 2%;border:{RULE};border-radius:6px")

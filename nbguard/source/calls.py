@@ -17,6 +17,11 @@ def called(node: ast.AST | None) -> str:
     return ".".join([part.id if isinstance(part, ast.Name) else "_", *reversed(parts)])
 
 
+def method(node: ast.AST | None) -> str:
+    """The last part of the name that a call calls. It is empty for anything but a call."""
+    return called(node).rpartition(".")[2]
+
+
 def calls(node: ast.AST | None, name: str) -> list[ast.Call]:
     """Calls under `node` whose dotted name ends in the pattern `name`, in reading order."""
     every = (child for child in ast.walk(node) if isinstance(child, ast.Call)) if node else ()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .calls import keyword
+from ..blanking.code import blank_code
+from .calls import keyword, method
 from .names import Function
 from .script import Edit, Script
 
@@ -40,6 +42,11 @@ class Code(Generic[_Node]):
     @property
     def text(self) -> str:
         return self.script.source(self._placed)
+
+    @property
+    def shown(self) -> str:
+        """The text as a sentence may quote it."""
+        return " ".join(blank_code(self.text).split())
 
     @property
     def operand(self) -> str:
@@ -109,6 +116,10 @@ class Code(Generic[_Node]):
             self.script.found[self.node, kind] = sorted(found, key=lambda node: (node.lineno, node.col_offset))
         return [self.at(node) for node in self.script.found[self.node, kind]]
 
+    def calls(self, name: str) -> list[Code[ast.Call]]:
+        """The calls under it whose function's or method's own name matches that pattern."""
+        return [call for call in self.under(ast.Call) if re.fullmatch(name, method(call.node))]
+
     def argument(self: Code[ast.Call], name: str, position: int | None = None) -> Code[ast.expr] | None:
         if given := keyword(self.node, name):
             return self.at(given.value)
@@ -129,11 +140,6 @@ class Code(Generic[_Node]):
 
     def swap(self, text: str) -> Changes:
         return self._change(self.script.swap(self._placed, text))
-
-    def wrapped_in(self, function: str) -> Changes:
-        """Make it the argument of a call. Other changes can be made inside it."""
-        start, end, _ = self.script.swap(self._placed, "")
-        return self._change(Edit(start, start, f"{function}("), Edit(end, end, ")"))
 
     def before(self, code: str) -> Changes:
         """New lines above its statement."""
@@ -173,6 +179,22 @@ class Code(Generic[_Node]):
             return given.swap(value)
         starred = position is not None and any(isinstance(each, ast.Starred) for each in self.node.args)
         return self._change(None) if starred else self.with_keywords(**{name: value})
+
+    def at_top(self: Code[Loop | Function], code: str) -> Changes:
+        """New lines at the start of its body."""
+        first = self.at(self.node.body[0])
+        has_docstring = isinstance(self.node, Function) and ast.get_docstring(self.node) is not None
+        return first.after(code) if has_docstring else first.before(code)
+
+    def rewritten(self, changes: Changes) -> str:
+        """Its text as it would be after changes inside it. It is empty if they cannot be made."""
+        start, end, _ = self.script.swap(self._placed, "")
+        edits = [change.edit for change in changes if change.edit and change.script is self.script]
+        text = self.script.edited(edits) if len(edits) == len(changes) else None
+        if text is None:
+            return ""
+        end += len(text) - len(self.script.text)
+        return textwrap.dedent(self.script.indent(self._placed) + text[start:end])
 
     def dedented(self) -> str:
         return textwrap.dedent(self.script.indent(self._placed) + self.text)

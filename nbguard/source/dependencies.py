@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .magics import as_typed, written_script
+from ..ipython_syntax import as_typed, written_script
 from .names import Definition, bound_by, declared_global, global_reads
 from .parser import parse
 from .saved_code import same_path

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 
 from .calls import called
 from .code import Code
+from .flow import aliases, writes
 from .names import Definition
 from .program import Program, is_called
 from .settings import key_of
@@ -57,6 +58,19 @@ def _is_a_draw(program: Program, call: Code[ast.Call], name: str) -> bool:
         made = program.value_of(call.receiver) if call.receiver else call
         return made.function != call.function or (made.function is None and not call.holds(made))
     return bool(_DRAWS.fullmatch(name)) and not call.argument("random_state")
+
+
+def changes_globals(program: Program, code: Code[ast.AST]) -> bool:
+    """Whether running it may leave a global other than it was, for the next run in the same process to find."""
+    bodies = list(program.reached_from(code, values=False))
+    if any(body.under(ast.Global) for body in bodies):
+        return True
+    for name in (name for body in bodies for name in body.under(ast.Name)):
+        if any(isinstance(each.node, ast.Name) and each.function is None for each in program.bindings(name)):
+            places = aliases(program, name)
+            if places is None or any(writes(place) and body.holds(place) for place in places for body in bodies):
+                return True
+    return False
 
 
 def depends_on_process(program: Program, code: Code[ast.AST], but: Collection[Code[ast.AST]] = ()) -> bool:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .magics import Line, as_typed, cell_magics, logical_lines, runs_in_kernel, written_script
+from ..ipython_syntax import Line, as_typed, cell_magics, logical_lines, runs_in_kernel, written_script
 
 MAX_CHARACTERS = 200_000
 # The line magics whose argument is code, with their options.

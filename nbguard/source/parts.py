@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from .magics import as_typed, cell_magics, logical_lines, runs_in_kernel
+from ..ipython_syntax import as_typed, cell_magics, logical_lines, runs_in_kernel
 
 
 class Part(NamedTuple):

@@ -7,7 +7,7 @@ import builtins
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from ..trace.labels import MASK
+from ..blanking import BLANK
 from .code import Changes, Code
 from .names import bound_by, scope_of
 from .program import Program
@@ -97,7 +97,7 @@ def _replacements(
         Replacement(Place(old.label, a + 1, b), "\n".join(old.lines[a:b]), "\n".join(new.lines[c:d]), old)
         for a, b, c, d in wide
     ]
-    return None if any(MASK in each.old + each.new for each in found) else found
+    return None if any(BLANK in each.old + each.new for each in found) else found
 
 
 def _joined(upper: _Hunk, lower: _Hunk) -> _Hunk:
@@ -105,14 +105,14 @@ def _joined(upper: _Hunk, lower: _Hunk) -> _Hunk:
 
 
 def _widened(hunk: _Hunk, script: Script, program: Program, context: int) -> _Hunk | None:
-    """With its context, and with as many more lines as make it occur once. Magics and masked lines stay out."""
+    """With its context, and with as many more lines as make it occur once. Magics and blanked lines stay out."""
     lines, top = script.lines, min(hunk.first, script.magic_lines)
     bottom = max(hunk.last, len(script.text.rstrip().split("\n")))
     above = below = 0
     while True:
         first, last = hunk.first - above, hunk.last + below
         text = "\n".join(lines[first:last])
-        can_rise, can_fall = first > top and MASK not in lines[first - 1], last < bottom and MASK not in lines[last]
+        can_rise, can_fall = first > top and BLANK not in lines[first - 1], last < bottom and BLANK not in lines[last]
         has_context = (above >= context or not can_rise) and (below >= context or not can_fall)
         has_lines = text.strip() and hunk.new_last - hunk.new_first + above + below
         if has_context and has_lines and _occurs_once(text, [each.text for each in program.scripts]):

@@ -7,15 +7,18 @@ import builtins
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import cast
+from pathlib import PurePosixPath
+from typing import TypeVar, cast
 
+from ..ipython_syntax import written_script
 from .code import Change, Changes, Code
-from .magics import logical_lines
 from .names import Definition, Function, bound_by, scope_of
 from .script import Script
+from .words import imported_parts, words_of
 
 MAX_DEPTH = 12
 _BY_STRING = ("globals", "locals", "vars", "eval", "exec", "get_ipython")
+_Kind = TypeVar("_Kind", bound=ast.AST)
 Finder = Callable[["Program", Code[ast.AST]], Iterable[Code[ast.AST]]]
 
 
@@ -59,6 +62,26 @@ class Program:
         """Every mention of an identifier, or of `.attribute`, in whichever scope."""
         return self._mentions.get(name, [])
 
+    @cached_property
+    def _words(self) -> set[str]:
+        return {word for script in self.scripts for word in words_of(script)}
+
+    def has(self, *words: str) -> bool:
+        """Whether the code has one of these as a name, a keyword, a whole string or a word of a shell line."""
+        return not self._words.isdisjoint(words)
+
+    @cached_property
+    def _imported(self) -> set[str]:
+        return {part for script in self.scripts for part in imported_parts(script)}
+
+    def imports(self, *names: str) -> bool:
+        """Whether an import names one of these, as `keras` is named in `from tensorflow import keras`."""
+        return not self._imported.isdisjoint(names)
+
+    def everywhere(self, kind: type[_Kind]) -> list[Code[_Kind]]:
+        """All the nodes of a kind, also in the cells that have not run."""
+        return [each for script in self.scripts for each in Code(script, script.tree).under(kind)]
+
     def unused_name(self, wanted: str) -> str:
         names = (wanted + (f"_{number}" if number > 1 else "") for number in range(1, len(self._mentions) + 2))
         return next(name for name in names if name not in self._mentions)
@@ -94,31 +117,21 @@ class Program:
         return [each for each in self.mentions(code) if not isinstance(getattr(each.node, "ctx", None), ast.Load)]
 
     def knows_all_uses(self, code: Code[ast.AST]) -> bool:
-        """Whether `mentions` misses none. Only then may what a variable holds be dropped."""
+        """Whether `mentions` misses none. That is never so for a notebook's global: another cell may yet be written."""
         node = code.node
-        name = node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
-        if name is None:
-            return False
-        if isinstance(node, ast.Name) and (scope := scope_of(name, node, code.ancestors())):
+        if isinstance(node, ast.Name) and (scope := scope_of(node.id, node, code.ancestors())):
             return not any(code.at(scope).holds(each) for word in _BY_STRING for each in self.named(word))
-        is_main_script = not code.script.in_kernel and "/" not in code.script.label and not self._is_imported(code)
-        if not (self.whole_notebook or is_main_script) or any(map(self.named, _BY_STRING)):
+        if not isinstance(node, ast.Name | ast.Attribute) or not self._is_main(code.script):
             return False
-        if not code.script.in_kernel and not is_main_script:
-            return False  # other modules may use it
-        word = re.compile(rf"\b{re.escape(name)}\b")
-        for script in self.scripts:
-            magics = [line.rest for line in logical_lines(script.text) if line.is_magic]
-            unparsed = [script.text] * (not script.tree.body)
-            if any(map(word.search, magics + unparsed)):
-                return False
-        return isinstance(node, ast.Name) or not self.named("getattr")
+        return not any(map(self.named, _BY_STRING)) and (isinstance(node, ast.Name) or not self.named("getattr"))
 
-    def _is_imported(self, code: Code[ast.AST]) -> bool:
-        written = re.search(r"\A\s*%%.*?(\w+)\.py\b", code.script.text)
-        module = written[1] if written else code.script.label.removesuffix(".py")
-        imports = re.compile(rf"(?m)^\s*(?:(?:from|import) .*\b{re.escape(module)}\b|%run )")
-        return any(imports.search(script.text) for script in self.scripts if script is not code.script)
+    def _is_main(self, script: Script) -> bool:
+        """Whether it is a program of its own, whose globals no other code can reach."""
+        if script.in_kernel or "/" in script.label:
+            return False
+        module = PurePosixPath(written_script(script.text) or script.label).stem
+        lines = (line.text for each in self.scripts for line in each.shell_lines)
+        return not self.imports(module) and not any(line.startswith("%run ") for line in lines)
 
     def binding(self, code: Code[ast.AST]) -> Code[ast.AST] | None:
         """The one place that gives a name or an attribute the value that it has here, if that is certain."""

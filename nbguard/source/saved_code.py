@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+from ..ipython_syntax import as_typed, cell_magics, written_script
 from ..trace.records import Cell, Source
-from .magics import as_typed, cell_magics, written_script
 from .script import Script
 
 MAX_SCRIPTS = 60

@@ -9,8 +9,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from ..ipython_syntax import as_typed, cell_magics, logical_lines, runs_in_kernel
 from .calls import keyword
-from .magics import as_typed, cell_magics, runs_in_kernel
 from .parser import parse
 
 Node = ast.stmt | ast.expr | ast.keyword | ast.arg
@@ -42,6 +42,17 @@ class Script:
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
         return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @cached_property
+    def shell_lines(self) -> list[Edit]:
+        """Each magic or shell command, with its place in the text."""
+        found, start = [], 0
+        for head, rest, is_magic in logical_lines(self.text):
+            start += len(head)
+            if is_magic:
+                found.append(Edit(start, start + len(rest), rest))
+            start += len(rest) + 1
+        return found
 
     @property
     def magic_lines(self) -> int:
@@ -116,9 +127,12 @@ class Script:
         return edits
 
     def edited(self, edits: Iterable[Edit]) -> str | None:
-        """The text after them. Insertions at one place keep their order. None if two overlap."""
+        """The text after them. Insertions at one place keep their order, and one made twice counts once.
+
+        None if two overlap.
+        """
         pieces, done = [], 0
-        for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
+        for edit in sorted(dict.fromkeys(edits), key=lambda edit: (edit.start, edit.end)):
             if edit.start < done:
                 return None
             pieces += [self.text[done : edit.start], edit.text]

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from ..ipython_syntax import as_typed, runs_in_kernel
 from .calls import calls
-from .magics import as_typed, runs_in_kernel
 from .names import Definition, Function, assigns, reads
 from .parser import parse as parse
 

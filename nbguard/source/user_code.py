@@ -8,9 +8,10 @@ from pathlib import Path
 from tokenize import open as open_source
 
 from ..timeline.history import Timeline
-from ..trace.masking import mask_code
+from ..timeline.real_text import RealText
 from ..trace.notebooks import Notebook, locate
 from ..trace.records import Frame
+from .edited_cells import current_form, line_now
 from .names import binds
 from .notebook_file import read_cells
 from .parser import MAX_CHARACTERS
@@ -22,20 +23,40 @@ MAX_MODULES, MAX_NOTEBOOK_CELLS = 8, 1000
 
 
 class UserCode:
-    def __init__(self, timeline: Timeline | None, frames: Iterable[Frame] = (), read_files: bool = True) -> None:
-        """`frames` are the lines that matter. Their modules are read too, and those that the code imports."""
-        self._saved = SavedCode(timeline.sources, timeline.cell) if timeline else SavedCode({}, None)
+    def __init__(
+        self,
+        timeline: Timeline | None,
+        frames: Iterable[Frame] = (),
+        read_files: bool = True,
+        cells_now: list[str] | None = None,
+    ) -> None:
+        """`frames` are the lines that matter. Their modules are read too, and those that the code imports.
+
+        With `cells_now`, a cell that has been edited since it ran is taken as it is there.
+        """
+        real = RealText(timeline) if timeline else None
+        guarded = real.cell if real else None
+        self._saved = SavedCode(real.sources if real else {}, guarded)
         self._modules: dict[str, Script] = {}
+        self._edited: dict[Script, Script] = {}
         frames = list(frames)
         saved = self._saved.scripts()
         located = [found[0] for frame in frames if (found := self._saved.locate(frame.file, frame.line))]
         scripts = [script for script in dict.fromkeys(located) if script not in saved] + saved
         if timeline and read_files:
             self._read_modules(timeline, [frame.file for frame in frames], scripts)
-        text = timeline.cell.text.strip() if timeline and timeline.cell else None
         cells = [script for script in scripts if not script.is_file]
+        text = guarded.text.strip() if guarded else None
         running = next((cell for cell in cells if cell.text.strip() == text), next(reversed(cells), None))
-        typed = read_cells(locate(Notebook.of(vars(timeline.header)))) if timeline and read_files else None
+        typed = cells_now
+        if typed:
+            self._edited = _edited_since(cells, typed)
+            cells, running = (
+                [self._edited.get(cell, cell) for cell in cells],
+                running and self._edited.get(running, running),
+            )
+        elif timeline and read_files:
+            typed = read_cells(locate(Notebook.of(vars(timeline.header))))
         notebook = _as_in_notebook(cells, running, typed) if typed and running else None
         files = [*self._modules.values(), *(script for script in scripts if script.is_file)]
         self.program = Program([*files, *(notebook or cells)], running, whole_notebook=notebook is not None)
@@ -52,7 +73,25 @@ class UserCode:
 
     def locate(self, file: str, line: int) -> tuple[Script, int] | None:
         """As in `Where`, `line` includes the source's offset."""
-        return (self._modules[file], line) if file in self._modules else self._saved.locate(file, line)
+        if file in self._modules:
+            return self._modules[file], line
+        found = self._saved.locate(file, line)
+        if found and (now := self._edited.get(found[0])):
+            number = line_now(found[0].lines, now.lines, found[1])
+            return (now, number) if number else None
+        return found
+
+
+def _edited_since(cells: list[Script], typed: list[str]) -> dict[Script, Script]:
+    """The latest cell that ran is matched first, since an earlier form of it may have run too."""
+    unclaimed = [text for text in typed if text.strip() not in {cell.text.strip() for cell in cells}]
+    edited = {}
+    for cell in reversed(cells):
+        is_unchanged = any(text.strip() == cell.text.strip() for text in typed)
+        if not is_unchanged and (text := current_form(cell.text, unclaimed)) is not None:
+            unclaimed.remove(text)
+            edited[cell] = Script(cell.label, text)
+    return edited
 
 
 def _imported(script: Script) -> Iterator[str]:
@@ -72,7 +111,7 @@ def _module(path: str, ended: float) -> Script | None:
         if file.stat().st_size > MAX_CHARACTERS or file.stat().st_mtime > ended:
             return None
         with open_source(file) as source:
-            return Script(path, mask_code(source.read()), is_file=True)
+            return Script(path, source.read(), is_file=True)
     except (OSError, ValueError, SyntaxError):
         return None
 
@@ -84,7 +123,7 @@ def _as_in_notebook(cells: list[Script], running: Script, typed: list[str]) -> l
     ran = {cell.text.strip(): cell for cell in cells}
     notebook = []
     for number, text in enumerate(typed, 1):
-        script = Script(f"the notebook's code cell {number}", mask_code(text))
+        script = Script(f"the notebook's code cell {number}", text)
         notebook.append(ran.pop(script.text.strip(), script))
     for missing in ran.values():  # an earlier form of a cell that ran again does not matter
         again = [binds(later.tree) for later in cells[cells.index(missing) + 1 :] if later in notebook]

@@ -27,6 +27,7 @@ class Timeline:
         self.processes: list[Process] = []
         self.by_pid: dict[int, Process] = {}  # the latest holder of each PID
         self.sources: dict[str, r.Source] = {}
+        self.unblanked: dict[str, str] = {}  # see real_text.py
         self.cell: r.Cell | None = None
         self.earlier_cells: list[r.CellUse] = []
         self.statements: list[r.Statement] = []
@@ -95,6 +96,8 @@ class Timeline:
                 self.sources[record.file] = record
                 if self.cell and not self.cell.text and record.label == self.cell.label:
                     self.cell.text = record.text  # under `%guard on` it is held back until it is of interest
+            case r.Unblanked():
+                self.unblanked.update(record.texts)
             case r.Cell():
                 self._begin_cell(record)
             case r.Statement():

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import NbguardError
-from . import folders, machine, notes
+from . import folders, machine, private
 from .folders import KEEP_BYTES, KEEP_RUNS
 from .reader import MAX_LINE_BYTES, TraceReader, parse
 from .records import Cell, End, Header
@@ -191,12 +191,13 @@ def remove_abandoned() -> None:
 
 def prune(parent: Path) -> None:
     """Delete the oldest runs beyond the budget: only files that nbguard wrote, and never an unseen death."""
-    total_bytes = 0
-    for count, run in enumerate(reversed(saved_runs(parent)), start=1):
+    total_bytes, runs = 0, saved_runs(parent)
+    private.remove_orphans({run.folder.name for run in runs})
+    for count, run in enumerate(reversed(runs), start=1):
         total_bytes += run.size_bytes
         ours = folders.is_run_id(run.folder.name) and run.header.id == run.folder.name and not run.folder.is_symlink()
         recent_job = run.header.job and time.time() - run.modified < KEEP_JOBS_S
         over = count > KEEP_RUNS or total_bytes > KEEP_BYTES
         if over and ours and not (recent_job or run.running or run.unseen_death):
-            notes.remove(run.folder, *notes.NOTES)
+            private.remove(run.folder.name)
             folders.remove_run_folder(run.folder)

@@ -5,9 +5,6 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .privacy import masked
-
 
 def encode(record: dict[str, Any]) -> bytes:
-    clean = record if record["k"] == "sample" else masked(record)
-    return json.dumps(clean, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"

@@ -9,7 +9,8 @@ from contextlib import suppress
 
 TRACE, SEEN = "trace.jsonl", "seen"
 REPORT_HTML, REPORT_TEXT, VERDICT = "report.html", "report.txt", "verdict.html"
-OWN_FILES = (SEEN, REPORT_HTML, REPORT_TEXT, VERDICT, TRACE + ".new", TRACE)
+_NOTES_OF_FORMAT_1 = ("awaits-rerun.json", "offered.json")
+OWN_FILES = (*_NOTES_OF_FORMAT_1, SEEN, REPORT_HTML, REPORT_TEXT, VERDICT, TRACE + ".new", TRACE)
 SCRATCH_PREFIX = "nbguard-scratch-"
 SPARE_ROOTS = ("/tmp", "/var/tmp", "/dev/shm")  # fixed, since a restarted kernel may have another TMPDIR
 KEEP_RUNS = 100

@@ -1,4 +1,4 @@
-"""Small files beside a trace, which later runs read without opening it."""
+"""Small files about a run, which later runs read without opening its trace. They quote code, so they are private."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from . import folders
+from . import folders, private
 
 AWAITS_RERUN = "awaits-rerun.json"  # what ran out of memory; removed once a rerun has completed
 OFFERED = "offered.json"  # the fixes that `%guard fix` has offered, and under which cells
-NOTES = (AWAITS_RERUN, OFFERED)
 
 
 def write(folder: str | os.PathLike[str], name: str, value: object) -> None:
-    if folders.is_run_id(os.path.basename(folder)):  # and not the folder of a trace that someone sent
-        with suppress(OSError):
-            folders.save(folder, name, json.dumps(value))
+    with suppress(OSError):
+        folders.save(private.create(folder), name, json.dumps(value))
 
 
 def read_all(name: str) -> Iterator[tuple[str, Any]]:
@@ -29,13 +27,13 @@ def read_all(name: str) -> Iterator[tuple[str, Any]]:
         with suppress(OSError):
             runs.update((run, os.path.join(parent, run)) for run in os.listdir(parent) if folders.is_run_id(run))
     found = []
-    for folder in runs.values():
-        with suppress(OSError, ValueError, RecursionError), open(os.path.join(folder, name), "rb") as file:
+    for run, folder in runs.items():
+        path = os.path.join(private.parent_folder(), run, name)
+        with suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
             found.append((os.fstat(file.fileno()).st_mtime, folder, json.load(file)))
     return ((folder, value) for _, folder, value in sorted(found, key=lambda note: -note[0]))
 
 
-def remove(folder: str | os.PathLike[str], *names: str) -> None:
-    for name in names:
-        with suppress(OSError):
-            os.unlink(os.path.join(folder, name))
+def remove(folder: str, name: str) -> None:
+    with suppress(OSError):
+        os.unlink(os.path.join(private.parent_folder(), os.path.basename(folder), name))

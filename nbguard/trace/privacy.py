@@ -1,12 +1,9 @@
-"""What may be saved, and what may be shown: secrets are masked on writing, control codes removed on reading."""
+"""Which environment variables may be saved, and which characters may be shown."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
-
-from .labels import MASK as MASK
 
 _ENVIRONMENT = {
     prefix + name
@@ -27,34 +24,6 @@ _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\ud
 
 def allowed_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: environment[name] for name in list(environment) if name in _ENVIRONMENT}
-
-
-def mask(text: str) -> str:
-    """For a message, a log or a command line."""
-    from .masking import mask_text  # a probe needs this module, and never masks
-
-    return mask_text(text)
-
-
-def masked(record: dict[str, Any]) -> dict[str, Any]:
-    """Mask the fields that hold the user's text."""
-    from .masking import mask_code, mask_text, outline
-
-    clean = dict(record)
-    for key, value in record.items():
-        if isinstance(value, list):
-            clean[key] = [masked(item) if isinstance(item, dict) else item for item in value]
-        elif isinstance(value, dict):
-            clean[key] = masked(value)
-        elif not isinstance(value, str):
-            continue
-        elif key in ("source", "first_line") or (key == "text" and record.get("k") in ("source", "cell")):
-            clean[key] = mask_code(value)
-        elif key == "command" and record.get("k") != "header":
-            clean[key] = mask_text(outline(value))
-        elif key in ("text", "message", "command", "error"):
-            clean[key] = mask_text(value)
-    return clean
 
 
 def printable(text: str) -> str:

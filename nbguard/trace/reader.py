@@ -17,8 +17,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from ..blanking import BLANK
+from ..blanking.records import split
 from ..errors import NbguardError
 from .descriptors import LastingReader
+from .encoding import encode
 from .privacy import printable
 from .records import KINDS, Header, Record
 from .thinning import MARK
@@ -86,6 +89,18 @@ def parse(line: bytes) -> Record | None:
         raise ValueError(str(error)) from None
 
 
+def upgraded(line: bytes) -> list[bytes]:
+    """A line of format 1 as today's: first the text that is now private, if any, and then its record blanked."""
+    if line.startswith(b'{"k":"sample"'):
+        return [line]
+    try:
+        record, texts = split(json.loads(line))
+    except (TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    texts = {key: text.replace("***", BLANK) for key, text in texts.items()}  # what was taken for a secret
+    return [encode({"k": "unblanked", "texts": texts}), encode(record)] if texts else [encode(record)]
+
+
 def _too_deep(line: bytes) -> bool:
     brackets = re.sub(rb'"(?:[^"\\]+|\\.)*"?|[^\[\]{}"]+', b"", line)
     return any(depth > MAX_NESTING for depth in accumulate(1 if byte in b"[{" else -1 for byte in brackets))
@@ -121,7 +136,7 @@ class TraceReader:
             version = json.loads(line)["format"]
             if type(version) is int and version > FORMAT:
                 raise NbguardError(f"{self.path} has format {version}, newer than this release reads. Upgrade nbguard")
-            if isinstance(header := parse(line), Header):
+            if isinstance(header := parse(upgraded(line)[-1] if version != FORMAT else line), Header):
                 return header
         except (ValueError, TypeError, KeyError, RecursionError):
             pass
@@ -171,8 +186,7 @@ class TraceReader:
         while (line := self._line()).endswith(b"\n"):
             self._last_line = line
             try:
-                if record := parse(line):
-                    yield record
+                yield from filter(None, map(parse, upgraded(line) if self.header.format < FORMAT else [line]))
             except ValueError:
                 if _too_deep(line):
                     raise NbguardError(f"{self.path} nests deeper than {MAX_NESTING}, the limit for a trace") from None

@@ -289,6 +289,13 @@ class End(Record):
 
 
 @dataclass
+class Unblanked(Record):
+    """No trace has this. The reader makes it of the text that format 1 kept in the trace itself."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
 class Thinned(Record):
     peaks: dict[str, int] = field(default_factory=dict)
 

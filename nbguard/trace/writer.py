@@ -6,17 +6,21 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from . import folders
+from ..blanking.records import split
+from . import folders, private
 from .encoding import encode
 from .folders import open_private
 
-FORMAT = 1
+FORMAT = 2
 # Measured on a 40-process trace: this much parses in well under a second.
 THIN_EVERY_BYTES = 6 << 20
 
 
-def append(path: str, record: dict[str, Any]) -> None:
+def append(path: str, home: str, record: dict[str, Any]) -> None:
     """Add one record to a trace whose last line may be torn."""
+    record, texts = split(record)
+    if texts:
+        private.keep(home, texts)
     with open(path, "a+b", opener=open_private) as file:
         torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
         file.write(b"\n" * torn + encode(record))
@@ -33,8 +37,13 @@ class TraceWriter:
         self._home = home or os.path.dirname(path)
         self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND)
         self._unthinned_bytes = 0
+        self._kept: dict[str, int] = {}  # the same lines of code come again and again
 
     def write(self, record: dict[str, Any]) -> None:
+        record, texts = split(record)
+        if texts := {key: text for key, text in texts.items() if self._kept.get(key) != hash(text)}:
+            self._kept.update((key, hash(text)) for key, text in texts.items())
+            private.keep(self._home, texts)
         line = encode(record)
         if not (self._append(line) or (self._move(folders.spare_folders(self._home)) and self._append(line))):
             raise OSError(f"no folder has room for {self.path}")

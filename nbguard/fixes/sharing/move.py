@@ -32,7 +32,6 @@ _SETS_WEIGHTS = re.compile(r"load_state_dict|_?init_weights|apply|(?:copy|normal
 class Workers(NamedTuple):
     ranks: int
     on_xla: bool
-    one_task_each: bool
     alone_in_process: bool  # not so on a TPU v2 or v3, where two ranks are threads of one process
     were_forks: bool
 
@@ -97,7 +96,7 @@ class Move:
         """Whether the worker would have built it more than once in one process."""
         step = variable.made_by
         repeats = [loop for loop in step.loops if loop is not step.fold]
-        return bool(repeats) or not (self.workers.one_task_each and self.workers.alone_in_process)
+        return bool(repeats) or not self.workers.alone_in_process
 
     def _form(self, variable: Variable) -> Form:
         if not (self.workers.on_xla and holds_model(self.program, variable)):
@@ -125,8 +124,6 @@ class Move:
     def is_safe(self) -> bool:
         if not self.exports or any(not loop.passes or loop.passes >= self.workers.ranks for loop in self.folds):
             return False  # a copy for each fold must be fewer than a copy for each rank
-        if not self.workers.one_task_each and any(self._seed_of(s, name) is None for s, name in self._draws):
-            return False  # each task drew on from the last
         return all(_is_bound(variable) and self._can_share(variable, form) for variable, form in self.exports.items())
 
     def _can_share(self, variable: Variable, form: Form) -> bool:

@@ -10,7 +10,7 @@ from ...source.code import Change, Changes, Code
 from ...source.names import Function
 from ...source.program import is_called
 from ...source.script import Edit
-from ..launch import Launch
+from ..ranks.launch import Launch
 from .builder import Builder, Item, Shelf
 from .changes import last_name
 from .move import Form, Move

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...source.code import Code
 from ...source.effects import run_at_once
 from ...source.program import Program
-from ..launch import Launch
+from ..ranks.launch import Launch
 from .changes import entered, last_name
 from .models import is_load, unmoved
 from .move import Move, Workers, holds_model, is_cheap

@@ -11,7 +11,7 @@ from ...source.effects import depends_on_process, draws_random, functions_of
 from ...source.names import Comprehension, Function, declared_global
 from ...source.program import Program
 from ...source.settings import setting_value
-from ..launch import Launch
+from ..ranks.launch import Launch
 from .changes import entered, find_unsettled, last_name
 from .ledger import Ledger, Place
 from .models import is_load

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any
 
-from ...trace.labels import WEIGHTS
+from ...trace.labels import FLOAT64, TEXT, WEIGHTS
 from ..inspection import attributes, class_attribute, class_dict, is_instance
 from . import pages, python_objects
 from .walk import Node, Walk
@@ -45,10 +45,15 @@ def numpy_array(walk: Walk, node: Node, base: Any) -> None:
             slots = (address_of(array) + 8 * place for place in pages.spread(count, 34))
             node.copied_share = pages.at([ctypes.c_void_p.from_address(slot).value or 0 for slot in slots]).private
         places = python_objects.neighbours(count, python_objects.sample_size(node, 64))
-        walk.add_items(node, [fields["item"](array, place) for place in places], count)
+        items = [fields["item"](array, place) for place in places]
+        if 2 * sum(type(item) is str for item in items) > len(items):
+            node.part = node.part or TEXT
+        walk.add_items(node, items, count)
         return
     else:
         walk.charge(node, size_bytes, address_of(array))
+        if dtype.char == "d":
+            node.parts = {**(node.parts or {}), FLOAT64: node.size}
     node.size += 112
     if not node.item:  # a structured type's text has its columns' names
         describe(node, dtype.name, fields["shape"].__get__(array))
@@ -80,6 +85,8 @@ def arrow_data(walk: Walk, node: Node, base: Any) -> None:
         # pandas' own reader makes its columns outside the pool.
         node.size = size_bytes * (address not in walk.arrow_columns) * pages.at([address]).anonymous
         walk.arrow_columns.add(address)
+        if str(node.value.type) in ("string", "large_string"):
+            node.part = node.part or TEXT
     walk.arrow_bytes += int(node.size)
 
 

@@ -1,0 +1,63 @@
+"""The only words that are saved from a string or a message. They are public, so none can give a secret away.
+
+A rule or a pattern that reads a new word needs it here. The tests blank every example and log that they know, and
+fail if that changes a verdict or a fix.
+"""
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# A string literal, or a command's argument, stays if it is exactly one of these.
+KNOWN_STRINGS = _words("""
+1 c w+ libc.so.6
+FULL_STATE_DICT O TPU_PREMAPPED_BUFFER_SIZE TPU_PROCESS_ADDRESSES WORLD_SIZE XLA_COMPILATION_CACHE_SIZE
+XLA_DOWNCAST_BF16 XLA_USE_BF16 __main__ a ab batch_and_epoch bfloat16 category cpu cross cuda do_not_pad epoch
+exact extra_tree extra_trees float16 float32 float64 fork forkserver gloo histogram_pool_size inner int32 kill
+launch left many_to_one max_bin max_cached_hist_node max_depth max_length meta mixed_bfloat16 mixed_float16 nccl
+nfold num_leaves object outer r rb right spawn string timeout uint8 unset w wb x xla
+""")
+
+# Of a message, in lower case: the words that the patterns of the causes are made of.
+TELLING_WORDS = _words("""
+abnormal abort aborted abruptly accel accelerate access active address addresses admin alloc allocate allocated
+allocating allocation allocator allowed already ancdata application array attempt attempting attempts available
+backend badness barrier batch bottom broken brokenprocesspool budget buffer builder bus busy bytes cancelled
+cannot capacity cause cgroup check chunk clients closed code codes colab collective communicator computation
+computationclient connection constraint container core corrupted corruption cpu crashed cublas cuda cudnn cufft
+cupy cusolver database dataloader deadline death defaultcpuallocator detected dev device devices died disk
+dispatching double dumped duration emptydir enforce enforced ephemeral errno error evicted exceeded exceeding
+exceeds exception executable execute execution exhausted exit exitcode exited exits expected extend fail failed
+failure fallocate fatal fault file files floating forked free full gloo gpu group hangup hard hbm hbm0 heap hip
+illegal initialization initialize initializecomputationclient initialized initializing inotify instruction
+insufficient internal interrupt invalid invoked items java jax jaxlib job kaggle kernel keyboardinterrupt kill
+killed killedworker killer large launch launcher libtpu limit limits linked lockfile malloc maximum meet mem
+memory memoryalloc mmap monitoredbarrier mps munmap nccl node notebook nprocs npu oom oomkilled open operation
+operations outofmemory overhead paging peer pid pin pipe posix preemption premapped premmaped pressure process
+processes psm python pytorchstreamwriter quota rank realloc reaped reaper received recv refused region
+reinitialize remote rendezvous replicate requeue reserve reset resize resource resourceexhausted return
+returncode rocm root running runtime score seconds segfault segment segmentation shared shm shutdown sigabrt
+sigbus sigfpe sighup sigill sigint sigkill signal signals sigpipe sigsegv sigterm size slice slurmstepd smashing
+socket space srun stack static status statusor std step storage stuck subprocesses task tasks tcmalloc tensor
+terminated termination thread time timed timeout tls torch tpu trace traceback train training tried unable
+unaligned unexpected unexpectedly unsupported vfio violation wait waiting wall walltime warn watchdog worker
+workers write writing xla xm xmp xpu
+""")
+
+# These stay only beside a telling word.
+FILLERS = _words("""
+a after all an and another are at bad be been before by call called can could data default did due during for
+found from got had has have if in is it its last left local many more most multi no non not number of on once
+one only or out over pass point pos possible ran re recent s save t than that the there to too type u unknown
+use used using vs was were what when while with your zero
+""")
+
+# A number stays only after one of these, or before one of the next.
+BEFORE_A_NUMBER = _words("""
+accel after alloc allocate allocating allocation code cpu cuda default detected devices errno exitcode expected
+got mmap nprocs pid process rank received reserve returncode s signal size status task tasks vfio waiting
+""")
+AFTER_A_NUMBER = _words("""
+aborted b bus bytes free gb gib kb kib killed mb mib ms seconds segfault segmentation terminated tib
+""")

@@ -1,0 +1,1 @@
+"""Fixes for the failures that are not about memory, and the ways to find out more."""

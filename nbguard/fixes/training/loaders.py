@@ -1,0 +1,38 @@
+"""Which DataLoaders were at work, whether the code makes them itself or has Trainer make them."""
+
+from __future__ import annotations
+
+import ast
+from typing import NamedTuple
+
+from ...diagnosis.facts import Pattern
+from ...source.code import Code
+from ...source.settings import whole_number
+from ..evidence import feeding
+from ..run_facts import TRAINING_ARGUMENTS, RunFacts
+
+
+class Loaders(NamedTuple):
+    calls: list[Code[ast.Call]]  # those that have workers
+    prefix: str  # of their arguments' names
+    workers: int  # 0 where it is not known
+    depth: int
+
+
+def loaders_of(run: RunFacts) -> Loaders:
+    made = feeding(run, "DataLoader") or run.find("DataLoader")
+    calls, prefix = [call for call in made if call.argument("num_workers")], ""
+    if not calls and (calls := run.find(TRAINING_ARGUMENTS, "dataloader_num_workers")):
+        prefix = "dataloader_"
+    counts = [whole_number(run.program, call.argument(f"{prefix}num_workers")) for call in calls]
+    # A loader without workers refuses their options, so one whose count is not known must be the one that ran.
+    calls = [call for call, count in zip(calls, counts, strict=True) if count or (count is None and len(calls) == 1)]
+    workers = run.number("loader.workers") or max((count or 0 for count in counts), default=0)
+    return Loaders(calls, prefix, workers, run.number("loader.prefetch") or 2)
+
+
+def loaders_hold_it(run: RunFacts) -> bool:
+    """Whether the memory is in the batches that the workers are making, or have made."""
+    if run.finding.pattern is Pattern.QUEUED_BATCHES:
+        return True
+    return len(run.involved) > 1 and all(process.role == "loader" for process in run.involved)

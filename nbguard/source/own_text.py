@@ -1,0 +1,35 @@
+"""Tells the strings and comments that a fix adds from those of the user, which no output may show."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from ..blanking.code import blank_code
+from .parser import parse
+from .program import Program
+
+
+def _squeezed(text: str) -> str:
+    """A fix may indent the lines of a string."""
+    return "".join(text.split())
+
+
+def _strings_in(tree: ast.AST) -> list[str]:
+    return [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+def added_text(program: Program, codes: Iterable[str]) -> list[str]:
+    """The literals and comments in that code, as they are written, that are nowhere in the program."""
+    pieces = (piece for script in program.scripts for piece in (script.text, *_strings_in(script.tree)))
+    users, added = "\0".join(map(_squeezed, pieces)), []
+
+    def note(written: str) -> bool:
+        contents = [written] if written.startswith("#") else _strings_in(parse(written))
+        if any(_squeezed(content) not in users for content in contents):
+            added.append(written)
+        return False
+
+    for code in codes:
+        blank_code(code, note)
+    return added
