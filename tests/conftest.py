@@ -13,6 +13,14 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.flaky(reruns=1))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_folder(tmp_path_factory):
+    """Keeps the runs' private text out of the real home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(state := tmp_path_factory.mktemp("state")))
+        yield state / "nbguard"
+
+
 @pytest.fixture
 def kernel(tmp_path):
     with Kernel(tmp_path) as started:

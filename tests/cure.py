@@ -1,4 +1,4 @@
-"""Proves a case's fix: it dies under its cap, the edits are applied, and the rerun must give the right result.
+"""Proves a case's fix: it dies under its cap, the fix is followed, and the rerun must give the right result.
 
     python tests/cure.py [--record] [--show] NAME|FILE.txt ...
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import Kernel, nbguard
-from recorded import Case, applied, save
+from recorded import Case, followed, save
 
 from nbguard.trace import folders
 
@@ -36,7 +36,7 @@ def unedited_result(folder, case):
 
 def rerun(folder, case, advice):
     """The report of the notebook's guarded cell, run again with this advice."""
-    cells = applied(case.cells, advice["edits"], case.guarded)
+    cells = followed(case.cells, advice, case.guarded, case.follow)
     guarded = case.guarded + len(cells) - len(case.cells)
     cells[guarded] = "%%guard\n" + cells[guarded]
     with Kernel(folder, cap_mb=case.cap_mb) as kernel:
@@ -56,7 +56,7 @@ def prove(folder, case, on_death=lambda folder: None):
     death = case.run(Path(folder, "death"))
     on_death(Path(folder, "death"))
     case.check(death)
-    return death, rerun(Path(folder, "rerun"), case, case.advice(death)) if case.has_edit else None
+    return death, rerun(Path(folder, "rerun"), case, case.advice(death)) if case.is_proven else None
 
 
 def main():
@@ -76,7 +76,7 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             case = Case(Path(name).stem, Path(name).parent) if name.endswith(".txt") else Case(name)
             death, again = prove(scratch, case, on_death)
-        cured = f"cured, peak {again['peak_bytes'] >> 20} MiB" if again else "no edit"
+        cured = f"cured, peak {again['peak_bytes'] >> 20} MiB" if again else "not proven"
         print(name, case.advice(death)["id"], cured, flush=True)
 
 

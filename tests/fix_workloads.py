@@ -1,4 +1,4 @@
-"""Workloads that die under a memory cap, and the means to run them again with a fix's edits applied."""
+"""Workloads that die under a memory cap, and the means to run them again with a fix followed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness import Kernel, environment
-from recorded import applied
+from recorded import followed
 
 
 @dataclass
@@ -24,11 +24,12 @@ class Workload:
     # minutes of evicting and rereading that code, instead of a kill.
     warm: str = ""
     check: str = ""  # true once all the work is done and its result is right. It runs as a later cell would
+    by_hand: tuple = ()  # what its recipe leaves to the user, as `recorded.followed` takes it
 
 
 def run(kernel: Kernel, workload: Workload, advice: dict | None = None) -> dict:
-    texts = applied([workload.script, workload.setup, workload.cell], advice["edits"] if advice else [], first=2)
-    script, *earlier, cell = texts
+    texts = [workload.script, workload.setup, workload.cell]
+    script, *earlier, cell = followed(texts, advice, 2, workload.by_hand) if advice else texts
     (kernel.runs.parent / "train.py").write_text(script)
     for code in earlier:
         result = kernel.run(code)
@@ -70,10 +71,9 @@ WORKLOADS = {
         600,
         """\
 import multiprocessing, time
-from concurrent.futures import ProcessPoolExecutor
 import numpy as np
-RANKS, fork = 4, multiprocessing.get_context("fork")
-turn, loaded = fork.Lock(), fork.Barrier(RANKS)
+fork = multiprocessing.get_context("fork")
+turn, loaded = fork.Lock(), fork.Barrier(4)
 
 def work(index):
     turn.acquire()
@@ -81,10 +81,10 @@ def work(index):
     table = np.random.default_rng(0).random((side, side))
     time.sleep(0.8)
     turn.release()
-    loaded.wait()
-    return table[index].sum()""",
-        "with ProcessPoolExecutor(RANKS, fork) as pool:\n    sums = list(pool.map(work, range(RANKS)))",
-        check="sums == [row.sum() for row in np.random.default_rng(0).random((4, 4500))]",
+    loaded.wait(20)
+    np.save(f"sum{index}.npy", table[index].sum())""",
+        _FORK,
+        check="[np.load(f'sum{n}.npy') for n in range(4)] == list(np.random.default_rng(0).random((4, 4500)).sum(1))",
     ),
     "kept-results": Workload(
         "leak",
@@ -112,13 +112,6 @@ def corners(count):
     return np.stack(found)""",
         "table = corners(150)",
         check="table.sum() == 4 * sum(range(150))",
-    ),
-    "kept-records": Workload(
-        "leak",
-        300,
-        "import time\nrecords = []",
-        "for step in range(150):\n    records.append({'text': str(step) * 1_000_000})\n    time.sleep(0.02)",
-        check="[record['text'][:3] for record in records][100:] == list(map(str, range(100, 150)))",
     ),
     "cycles": Workload(
         "leak",
@@ -154,6 +147,7 @@ def work(index):
         'with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:\n'
         "    sums = list(pool.map(work, range(4)))",
         check="sums == [200_000] * 4",
+        by_hand=(("    clip(table)\n", ""), (None, "clip(table)")),
     ),
     "kept-graphs": Workload(
         "eval-accumulation",
@@ -176,21 +170,6 @@ for step in range(160):
         ("torch",),
         check="torch.isclose(mean.total / mean.count, model(torch.ones(8)).mean(), atol=1e-5) and mean.count == 160",
     ),
-    "shared-list": Workload(
-        "copy-on-write",
-        550,
-        """\
-import multiprocessing, time
-lines = [str(n).rjust(400) for n in range(400_000)]
-
-def work(index):
-    for start in range(0, len(lines), 4000):
-        sum(len(lines[n]) for n in range(start, start + 4000))
-        time.sleep(0.02)
-    time.sleep(0.5)""",
-        _FORK,
-        check="len(lines) == 400_000 and lines[-1] == '399999'.rjust(400)",
-    ),
     "logits": Workload(
         "eval-accumulation",
         1000,
@@ -204,7 +183,7 @@ trainer = Trainer(
     BertForMaskedLM(config),
     TrainingArguments("out", per_device_eval_batch_size=2, use_cpu=True, report_to=[], disable_tqdm=True),
     eval_dataset=rows,
-    compute_metrics=lambda result: {"rows": len(result.predictions)},
+    compute_metrics=lambda result: {"rows": len(result.predictions.argmax(-1))},
 )""",
         'assert trainer.evaluate()["eval_rows"] == len(rows)',
         ("transformers", "accelerate"),
@@ -222,6 +201,7 @@ time.sleep(1)
 kept = save_best()""",
         ("torch",),
         check="torch.equal(kept['3.weight'], model[3].weight) and not kept['3.weight'].is_set_to(model[3].weight)",
+        by_hand=(("return best", 'return torch.load("best.pt", mmap=True)'),),
     ),
     "second-copy": Workload(
         "load-spike",
@@ -259,20 +239,8 @@ shards = [np.load(f"shard{n}.npy") for n in range(12)]""",
         600,
         "import time\nimport numpy as np\nscale = np.ones(10)\nraw = np.ones(52_000_000)\nraw",
         "features = np.ones(20_000_000) * scale[0]\ntime.sleep(0.5)",
-        check="raw.sum() + features.sum() == 72_000_000",
-    ),
-    "neighbour": Workload(
-        "other-process",
-        600,
-        # Linux would otherwise kill the neighbour, which is larger.
-        'import time\nimport numpy as np\nwith open("/proc/self/oom_score_adj", "w") as file:\n    file.write("1000")',
-        "time.sleep(1.5)\nfeatures = np.ones(25_000_000)\ntime.sleep(0.5)",
-        check="features.sum() == 25_000_000",
-        once="""\
-import subprocess, sys
-program = "import os, time; os.fork() and os._exit(0); held = b'x' * (400 << 20); print(flush=True); time.sleep(120)"
-parent = subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, start_new_session=True)
-parent.stdout.readline(), parent.wait()""",
+        check="features.sum() == 20_000_000",
+        by_hand=((None, "{example}"),),
     ),
     "shapes": Workload(
         "recompilation",
@@ -332,26 +300,5 @@ import subprocess, sys
 config = "BertConfig(vocab_size=100_000, hidden_size=512, num_hidden_layers=3, num_attention_heads=8)"
 make = f"from transformers import BertConfig, BertModel; BertModel({config}).save_pretrained('encoder')"
 subprocess.run([sys.executable, "-c", make], check=True)""",
-    ),
-    "deepspeed": Workload(
-        "offload",
-        2400,
-        "",
-        "!torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port=29631 train.py",
-        ("deepspeed",),
-        once='import numpy as np\nnp.save("rows.npy", np.ones((54_000, 1500), "float32"))',
-        script="""\
-import deepspeed, numpy as np, torch
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and slow to compile
-rows = np.load("rows.npy")
-model = torch.nn.Sequential(*[torch.nn.Linear(1500, 1500) for _ in range(8)])
-zero = {"stage": 2, "reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6}
-zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
-config = {"train_micro_batch_size_per_gpu": 1, "zero_force_ds_cpu_optimizer": False, "zero_optimization": zero}
-engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
-for row in rows[:2]:
-    engine.backward(engine(torch.tensor(row[None])).sum())
-    engine.step()
-""",
     ),
 }

@@ -60,7 +60,6 @@ def environment(cwd, extra=None):
         **inherited,
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
         "NBGUARD_DIR": str(Path(cwd, "runs")),
-        "XDG_STATE_HOME": str(Path(cwd, "state")),
         "IPYTHONDIR": str(Path(cwd, "ipython")),
         "PJRT_DEVICE": "CPU",
         "TPU_SKIP_MDS_QUERY": "1",

@@ -7,7 +7,8 @@ A case is cells split by "# %%". The one under "# %% guard" is guarded, or else 
 Its header gives the memory cap and the expected keys of `nbguard report --json`,
 where a list means any of. Lines that end in "# culprit" are the ones that may be blamed. `holds` is a pattern
 for the first holder's path followed by the why, and `source` the public report that a case is modelled on.
-`fix` lists the ids of the first fixes. With `check` or `same`, the last of them has an edit, which cure.py proves.
+`fix` lists the ids of the first fixes. With `check` or `same`, cure.py proves the last of them. That has an edit,
+unless `follow` lists the [old, new] replacements that its recipe asks for beside its own example.
 """
 
 import gzip
@@ -16,12 +17,12 @@ import re
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 from harness import Kernel
 
 from nbguard.report.judge import judge
+from nbguard.report.model import Report
 from nbguard.source.parser import parse as parse_code
 from nbguard.timeline.history import Timeline
 from nbguard.trace import folders
@@ -42,7 +43,8 @@ class Case:
             fields.get("fix", "").split(),
         )
         self.result_check, self.same = fields.get("check"), fields.get("same")
-        self.has_edit = bool(self.result_check or self.same)
+        self.is_proven = bool(self.result_check or self.same)
+        self.follow = json.loads(fields["follow"]) if "follow" in fields else None
         self.guarded = next((index for index, cell in enumerate(cells) if cell.startswith(" guard")), len(cells) - 1)
         self.interrupt_after_s = float(fields.get("interrupt_after_s", "inf"))
         self.culprits = re.findall(r"^\s*(.*?)  # culprit$", "".join(cells), flags=re.M)
@@ -71,7 +73,7 @@ class Case:
         assert report["advice"] or report["cause"] != "host-oom"
         if has_census and self.fixes:
             assert [advice["id"] for advice in report["advice"][: len(self.fixes)]] == self.fixes, report["advice"]
-            assert bool(self.advice(report)["edits"]) == self.has_edit, report["advice"]
+            assert bool(self.advice(report)["edits"]) == (self.is_proven and self.follow is None), report["advice"]
         for advice in report["advice"] if has_census else ():
             assert all(parse_code(cell).body for cell in applied(self.cells, advice["edits"]) if "%" not in cell)
 
@@ -86,6 +88,22 @@ def applied(cells, edits, first=0):
             assert sum(cell.count(edit["old"]) for cell in cells) == 1, edit
             cells = [cell.replace(edit["old"], edit["new"]) for cell in cells]
     return cells
+
+
+def followed(cells, advice, first, by_hand=()):
+    """The cells after a fix's edits, or after its recipe: the example in its place, and the changes made by hand.
+
+    In those, `{example}` stands for an example that has no place of its own.
+    """
+    if advice["edits"]:
+        return applied(cells, advice["edits"], first)
+    edits = []
+    if old := advice["instead_of"]:
+        line = next(line for cell in cells for line in cell.split("\n") if old.partition("\n")[0] in line)
+        edits.append({"old": old, "new": advice["code"].replace("\n", "\n" + re.match(" *", line)[0])})
+    edits += [{"old": old, "new": new.replace("{example}", advice["code"])} for old, new in by_hand or ()]
+    assert edits, advice
+    return applied(cells, edits, first)
 
 
 def records(name):
@@ -109,7 +127,7 @@ def verdict_of(name, without=()):
 
 
 def report_of(name):
-    return asdict(verdict_of(name))
+    return Report(verdict_of(name)).to_dict()
 
 
 def save(name, trace):

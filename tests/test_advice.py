@@ -76,8 +76,8 @@ def test_bfloat16_casts_beside_code_that_may_need_float32_and_is_no_edit_beside_
 @pytest.mark.parametrize(
     ("pattern", "code", "settings", "done"),
     [
-        ("load-spike", "import torch\nstate = torch.load(path, mmap=True)  # here", {}, "map-weights"),
-        ("dataset-in-ram", "import numpy as np\nx = np.load(path, mmap_mode='r')  # here", {}, "map-array"),
+        ("load-spike", "import torch\nstate = torch.load(path, mmap=True)  # here", {}, "map-the-file"),
+        ("dataset-in-ram", "import numpy as np\nx = np.load(path, mmap_mode='r')  # here", {}, "map-the-file"),
         ("checkpoint-spike", "f()", {"fsdp.version": 1, "fsdp.state_dict": "SHARDED_STATE_DICT"}, "sharded-state-dict"),
     ],
 )
@@ -126,4 +126,4 @@ def test_a_smaller_batch_is_ruled_out_only_by_a_holder_that_outlasts_batches():
 def test_nothing_is_predicted_for_work_that_the_run_did_not_reach(rest, predicts):
     code = f"import numpy as np\ntable = np.load('a.npy')  # here\n{rest}"
     advice = advised("single-allocation", code, workers=False, each_bytes=5 * GIB, complete=True).advice[0]
-    assert (advice.id, advice.predicted_peak_bytes is not None) == ("map-array", predicts)
+    assert (advice.id, advice.predicted_peak_bytes is not None) == ("map-the-file", predicts)

@@ -60,16 +60,16 @@ result = [load(n % 300) for n in range(900)]
 def test_a_cache_is_bounded(decorator):
     code = CACHED.format(decorator=decorator, body="n * n")
     verdict = kept(code, "load", "_lru_cache_wrapper")
-    new = edited(code, verdict, "bound-lru-cache")
+    new = edited(code, verdict, "bound-cache")
     assert result_of(new) == result_of(code) and not verdict.advice[0].changes_results
     assert result_of(f"{new}\nresult = load.cache_info().maxsize") == 100
 
 
 def test_a_cache_of_random_results_changes_them_and_a_recursion_keeps_its_cache():
     drawn = "import random\n" + CACHED.format(decorator="@cache", body="random.random()")
-    assert fix(kept(drawn, "load", "_lru_cache_wrapper"), "bound-lru-cache").changes_results
+    assert fix(kept(drawn, "load", "_lru_cache_wrapper"), "bound-cache").changes_results
     recursive = CACHED.format(decorator="@cache", body="n and load(n - 1) + load(n // 2)")
-    assert has_no_edit(kept(recursive, "load", "_lru_cache_wrapper"), "bound-lru-cache")
+    assert has_no_edit(kept(recursive, "load", "_lru_cache_wrapper"), "bound-cache")
 
 
 CYCLED = """\
@@ -242,11 +242,11 @@ def test_tasks_that_take_the_memory_get_fewer_threads():
     def advice_for(code, **options):
         return advised("single-allocation", code, workers=False, **options)
 
-    assert "ThreadPoolExecutor(2)" in edited(THREADS, advice_for(THREADS), "fewer-threads")
-    assert not fix(advice_for(f"import threading\nready = threading.Barrier(8)\n{THREADS}"), "fewer-threads").edits
-    assert "fewer-threads" not in ids(advice_for(THREADS.replace("(8)", "(1)")))
-    assert "fewer-threads" not in ids(advice_for(THREADS.replace("map(score", "map(other")))
-    assert "fewer-threads" not in ids(advice_for(THREADS, holder=r.Holder("scores", 3 << 30, "list")))
+    assert "ThreadPoolExecutor(2)" in edited(THREADS, advice_for(THREADS), "fewer-workers")
+    assert not fix(advice_for(f"import threading\nready = threading.Barrier(8)\n{THREADS}"), "fewer-workers").edits
+    assert "fewer-workers" not in ids(advice_for(THREADS.replace("(8)", "(1)")))
+    assert "fewer-workers" not in ids(advice_for(THREADS.replace("map(score", "map(other")))
+    assert "fewer-workers" not in ids(advice_for(THREADS, holder=r.Holder("scores", 3 << 30, "list")))
 
 
 # NumPy and SciPy
@@ -536,8 +536,8 @@ def test_working_memory_is_set_unless_the_user_sets_it():
 
 def test_a_kernel_cache_is_lowered_only_if_it_is_large():
     code = "from sklearn.svm import SVC\nSVC(cache_size={}).fit(X, y)  # here"
-    assert "cache_size=512" in fix(once(code.format(8000)), "kernel-cache").code
-    assert "kernel-cache" not in ids(once(code.format(200)))
+    assert "cache_size=512" in fix(once(code.format(8000)), "working-memory").code
+    assert "working-memory" not in ids(once(code.format(200)))
 
 
 @pytest.mark.parametrize(("key", "has_edit"), [("test_score", True), ("estimator", False)])
@@ -560,8 +560,8 @@ def test_fold_models_are_dropped_if_nothing_reads_them(key, has_edit):
     ],
 )
 def test_the_outermost_n_jobs_is_lowered_if_workers_took_the_memory(code, wanted):
-    assert wanted in edited(code, advised("per-rank-copy", code), "fewer-jobs")
-    assert "fewer-jobs" not in ids(once(code))
+    assert wanted in edited(code, advised("per-rank-copy", code), "fewer-workers")
+    assert "fewer-workers" not in ids(once(code))
 
 
 @pytest.mark.parametrize(("use", "has_edit"), [("total = sum({})", True), ("out = {}", False)])
@@ -574,7 +574,7 @@ def test_results_are_streamed_if_they_are_looped_over_at_once(use, has_edit):
 def test_fewer_jobs_change_what_tasks_draw_from_a_shared_generator():
     code = "import random, joblib\nout = joblib.Parallel(4)(joblib.delayed(draw)() for _ in range(9))  # here"
     drawing = f"def draw():\n    return random.random()\n{code}"
-    assert fix(advised("per-rank-copy", drawing), "fewer-jobs").changes_results
+    assert fix(advised("per-rank-copy", drawing), "fewer-workers").changes_results
 
 
 @pytest.mark.parametrize(

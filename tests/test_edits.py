@@ -105,7 +105,7 @@ def test_masked_text_is_never_offered():
     code = "import numpy as np\ntable = np.load('runs/***/a.npy')  # here"
     verdict = advised("single-allocation", code, each_bytes=5 * GIB, complete=True)
     assert (verdict.advice[0].id, edited_ids(verdict), verdict.advice[0].predicted_peak_bytes) == (
-        "map-array",
+        "map-the-file",
         [],
         None,
     )

@@ -45,8 +45,8 @@ PAGES = {
 @pytest.mark.parametrize("form", PAGES)
 def test_evidence_shows_as_text(form):
     verdict = explained(PAGES[form])
-    assert (verdict.cause, verdict.confidence, verdict.message) == ("exception", "confirmed", MESSAGE)
-    assert verdict.evidence[0].endswith(f": {MESSAGE}")
+    assert (verdict.cause, verdict.confidence, verdict.real_message) == ("exception", "confirmed", MESSAGE)
+    assert verdict.evidence[0].endswith(": TypeError: '<' not …")
     assert (verdict.where.line, verdict.where.source) == (3, "y = x < 3")
 
 

@@ -141,9 +141,12 @@ def test_offload_is_blamed_only_for_its_own_runs_lack_of_memory(log, pattern):
     assert explained(log).pattern == pattern
 
 
+NONE = '"zero_optimization": {{"{}": {{"device": "none"}}}}'
+
+
 def test_the_advice_fits_what_is_offloaded_and_where_to():
     def advice(config):
-        return [fix.id for fix in explained(f"{json.dumps(config)}\n{KILLED}").advice]
+        return [fix.code for fix in explained(f"{json.dumps(config)}\n{KILLED}").advice]
 
-    assert advice({"offload_param": {"device": "cpu"}, "offload_optimizer": None}) == ["no-param-offload"]
-    assert advice({"offload_optimizer": {"device": "nvme"}}) == ["no-offload"]
+    assert advice({"offload_param": {"device": "cpu"}, "offload_optimizer": None}) == [NONE.format("offload_param")]
+    assert advice({"offload_optimizer": {"device": "nvme"}}) == [NONE.format("offload_optimizer")]

@@ -152,7 +152,7 @@ def test_a_cache_is_bounded_unless_it_is_also_read_as_a_table():
 )
 def test_an_array_is_mapped_only_if_neither_it_nor_its_file_is_written(rest, mapped):
     code = f"import numpy as np\nnp.save('a.npy', x)\ntable = np.load('a.npy')  # here\n{rest}"
-    assert ("map-array" in edited_ids(advised("dataset-in-ram", code, workers=False))) == mapped
+    assert ("map-the-file" in edited_ids(advised("dataset-in-ram", code, workers=False))) == mapped
 
 
 @pytest.mark.parametrize("made", ["ones((3, 2), 'int8')", "zeros(4)", "full([2, 2], 0.5)", "full(3, 7, dtype='int16')"])

@@ -1,10 +1,18 @@
-"""Each workload really dies, and gives the right result under the same cap once the first fix's edits are applied."""
+"""Each workload really dies, and gives the right result under the same cap once the first fix is followed."""
 
 import pytest
 from cure import prove
 from fix_workloads import WORKLOADS, die_then_fix
 from harness import need
 from recorded import Case
+
+NEED_A_LIBRARY = {
+    "repeated_lookup_rows": "pandas",
+    "wide_parquet": "pandas",
+    "dense_tfidf": "sklearn",
+    "whole_test_set": "torch",
+    "tokenize_whole_corpus": "transformers",
+}
 
 
 def check(folder, name, *ids):
@@ -14,7 +22,6 @@ def check(folder, name, *ids):
     assert death["outcome"] in ("failed", "kernel-died")
     assert (death["pattern"] or death["cause"]) == workload.pattern
     for advice, rerun in reruns:
-        assert advice["edits"], advice
         assert (rerun["outcome"], rerun["cause"]) == ("completed", None), (advice, rerun["message"])
         assert advice["id"] not in [again["id"] for again in rerun["advice"]]
         if advice["predicted_peak_bytes"]:
@@ -47,10 +54,10 @@ def test_sharing_and_bfloat16_work_on_torch_xla(tmp_path):
 @pytest.mark.parametrize(
     ("name", "library"),
     [
-        ("broadcast_distances", "numpy"),
         ("filled_table", "numpy"),
-        pytest.param("repeated_lookup_rows", "pandas", marks=pytest.mark.training),
-        pytest.param("whole_test_set", "torch", marks=pytest.mark.training),
+        ("full_svd", "numpy"),
+        ("cached_texts", "numpy"),
+        *(pytest.param(name, library, marks=pytest.mark.training) for name, library in NEED_A_LIBRARY.items()),
     ],
 )
 @pytest.mark.oom

@@ -100,7 +100,7 @@ def test_phases_and_refusals_on_a_real_backend(tmp_path, backend, recompute):
         assert "batch_size=32" in verdict.advice[1].code and "mixed_bfloat16" in verdict.advice[2].code
         if backend == "jax":
             verdict = refused(kernel, "step(jnp.ones(1 << 18)).block_until_ready()")
-            assert ids(verdict) == ["jax-checkpoint", "jax-donate", "smaller-batch"]
+            assert ids(verdict) == ["recompute-activations", "jax-donate", "smaller-batch"]
             verdict = refused(kernel, "w = jax.device_put(np.broadcast_to(np.float32(1), (1 << 18, 1 << 18)))")
             assert ids(verdict) == ["jax-sharding", "jax-bfloat16"]
 
@@ -144,7 +144,7 @@ def for_a_copy(code, later=()):
 
 
 def test_a_dataset_is_copied_a_slice_at_a_time():
-    edited = applied(COPIES, fix(for_a_copy(COPIES), "copy-in-batches"))
+    edited = applied(COPIES, fix(for_a_copy(COPIES), "feed-in-batches"))
     assert "pixels = images" in edited
     assert "(jnp.asarray(pixels[start : start + 4], dtype=jnp.float32) * 100).sum()" in edited
 
@@ -161,16 +161,16 @@ def test_a_dataset_is_copied_a_slice_at_a_time():
     ],
 )
 def test_no_slices_are_copied_where_that_would_differ(use):
-    assert not fix(for_a_copy(COPIES + use), "copy-in-batches").edits
+    assert not fix(for_a_copy(COPIES + use), "feed-in-batches").edits
 
 
 def test_no_slices_are_copied_while_later_cells_are_unknown():
-    assert not fix(for_a_copy(COPIES, later=None), "copy-in-batches").edits
+    assert not fix(for_a_copy(COPIES, later=None), "feed-in-batches").edits
 
 
 def test_weights_are_not_taken_for_a_dataset():
     code = "import jax\nweights = jax.device_put(loaded)  # here\napply(weights['dense'])"
-    assert "copy-in-batches" not in ids(for_a_copy(code))
+    assert "feed-in-batches" not in ids(for_a_copy(code))
 
 
 @pytest.mark.parametrize(("item", "can_be_mapped"), [("(weights, loss)", False), ("(np.asarray(weights), 1)", True)])

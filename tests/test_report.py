@@ -62,8 +62,9 @@ def job(ranks=4, loaders=0, each_mib=500, ending="oom", text="model = load()", t
 
 
 @pytest.fixture
-def save(tmp_path, monkeypatch):
+def save(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NBGUARD_DIR", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))  # each test uses the same ids
 
     def save(records):
         folder = tmp_path / f"20260101-000000-{len(list(tmp_path.iterdir())):06}"

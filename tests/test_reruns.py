@@ -2,6 +2,8 @@
 
 import json
 
+from pathlib import Path
+
 import pytest
 from harness import Kernel, nbguard, script
 from test_report import Fragment, job
@@ -10,7 +12,7 @@ from test_report import save as save
 from nbguard.guard.reruns import Reruns, split_at_block
 from nbguard.report import live
 from nbguard.report.saved import open_report, save_reports
-from nbguard.trace import catalog, notes
+from nbguard.trace import catalog, notes, private
 from nbguard.units import MIB
 
 NOTEBOOK = {"notebook": "/train.ipynb", "kernel": "first"}
@@ -112,10 +114,10 @@ def test_a_run_that_completed_or_a_damaged_note_awaits_nothing(die):
 
 def test_pruning_takes_the_notes_too(die, monkeypatch):
     folder = die()
-    assert (folder / notes.AWAITS_RERUN).exists()
+    assert (kept := Path(private.folder_of(folder.name), notes.AWAITS_RERUN)).exists()
     monkeypatch.setattr(catalog, "KEEP_RUNS", 0)
     catalog.prune(folder.parent)
-    assert not folder.exists()
+    assert not folder.exists() and not kept.parent.exists()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from nbguard.report.compare import compare_named
 from nbguard.report.saved import list_runs
 from nbguard.trace.run_names import name_in, pair_in, without_comment
 
-LONG = "python train.py --model roberta-large --data 'the whole set' --lr"
+LONG = "python train.py --model roberta-large --data whole --learning-rate"
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_every_listed_name_finds_its_run(run, capsys, tmp_path_factory, monkeypa
     run("cell 3"), run("cell 31"), run("block"), run("cell 7", "cell 8", mode="session")
     for name in ("try #2", "run#3", "Ada's  best", '"quoted"', "a name that is far too long for the list's column"):
         run("cell 3", name=name)
-    for command in ("./train.sh", "python -c 'print(1)'", f"{LONG} 1", f"{LONG} 2", f"sh {LONG}"):
+    for command in ("./train.sh", "python -c 'print(1)'", f"{LONG} -a", f"{LONG} -b", f"sh {LONG}"):
         run("command", mode="command", command=command)
 
     rows = [re.split(r"  +", line)[:2] for line in str(list_runs()).splitlines()[1:]]

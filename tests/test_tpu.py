@@ -200,7 +200,7 @@ def test_a_run_that_completed_has_a_prediction_for_smaller_buffers():
 def test_a_limit_that_was_only_asked_for_is_raised_first():
     *records, _, _, _ = [*host(limit_gib=4, source="option"), *ranks_that_build(4096, 10, count=1)]
     verdict = judge(timeline_of([*records, r.End(t=3.1)]))
-    assert ids(verdict) == ["raise-limit", "smaller-pinned-buffer"]
+    assert ids(verdict) == ["raise-limit", "pinned-buffer"]
 
 
 def test_the_users_own_setting_of_the_buffer_is_edited():
@@ -213,7 +213,7 @@ def test_a_full_buffer_is_host_memory_in_runs_and_logs():
     for verdict in (judge(timeline_of([*host(), *raised(FULL)])), explained(f"XlaRuntimeError: {FULL}")):
         assert (verdict.cause, verdict.pattern) == ("host-oom", None)
         assert "host RAM, not TPU memory" in verdict.headline
-        assert ids(verdict) == ["larger-pinned-buffer", "smaller-transfers"]
+        assert ids(verdict) == ["pinned-buffer", "smaller-transfers"]
         assert str(16 * GIB) in verdict.advice[0].code
 
 
@@ -252,7 +252,7 @@ def test_a_kernel_that_took_the_tpu_before_its_job_is_named():
     pids, workers = ranks(1)
     verdict = judge(timeline_of([*records, *workers, *raised(BUSY, pids[0])]))
     assert "could not start the TPU: the kernel has it" in verdict.headline
-    assert ids(verdict) == ["release-tpu"] and "jax.devices() takes it, in cell 1, line 2" in verdict.advice[0].text
+    assert ids(verdict) == ["free-the-tpu"] and "jax.devices() takes it, in cell 1, line 2" in verdict.advice[0].text
 
 
 def test_another_process_that_has_the_tpu_is_named_and_can_be_stopped():
@@ -304,16 +304,16 @@ TRAINS = "import torch_xla\ndevice = torch_xla.device()\nfor batch in loader:\n 
 
 def test_device_memory_on_xla_gets_xlas_remedies():
     verdict = advised(None, TRAINS, XLA, cause="device-oom", workers=False)
-    assert ids(verdict) == ["sync-each-step", "xla-checkpointing", "smaller-batch"]
+    assert ids(verdict) == ["sync-each-step", "recompute-activations", "smaller-batch"]
     synced = advised(None, f"{TRAINS}    torch_xla.sync()", XLA | {"model.dtype": "bfloat16"}, cause="device-oom")
-    assert ids(synced) == ["xla-checkpointing", "smaller-batch", "shard-with-spmd"]
+    assert ids(synced) == ["recompute-activations", "smaller-batch", "shard-the-model"]
 
 
 def test_an_imported_torch_xla_changes_no_advice():
     code = "import torch, transformers\nmodel(batch).backward()"
-    assert ids(advised(None, code, XLA, cause="device-oom"))[0] == "gradient-checkpointing"
+    assert ids(advised(None, code, XLA, cause="device-oom"))[0] == "recompute-activations"
     pool = "from multiprocessing import Pool\nwith Pool(4) as pool:\n    pool.apply(work)  # here"
-    assert "fewer-workers" in ids(advised(None, pool, XLA))
+    assert "fewer-workers" in ids(advised("per-rank-copy", pool, XLA))
     assert not any("nprocs" in myth for myth in advised("per-rank-copy", pool, XLA).will_not_help)
 
 
@@ -328,28 +328,28 @@ def test_no_count_of_ranks_is_advised_that_xla_refuses(pattern):
     ("traceback", "first"),
     [
         (f"RuntimeError: {HBM}", "recompute-activations"),
-        (f"RuntimeError: Bad StatusOr access: RESOURCE_EXHAUSTED: {HBM}", "xla-checkpointing"),
+        (f"RuntimeError: Bad StatusOr access: RESOURCE_EXHAUSTED: {HBM}", "recompute-activations"),
         (
             f'  File "/v/site-packages/torch_xla/core/xla_model.py", line 9, in f\nValueError: {HBM}',
-            "xla-checkpointing",
+            "recompute-activations",
         ),
-        (f"jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: {HBM}", "jax-checkpoint"),
+        (f"jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: {HBM}", "recompute-activations"),
         (f'  File "/v/site-packages/keras/src/a.py", line 9, in f\nXlaRuntimeError: {HBM}', "keras-remat"),
         (f"ResourceExhaustedError: {HBM}", "tf-recompute"),
-        ("torch.OutOfMemoryError: CUDA out of memory on an H100 80GB HBM3 in /home/tpu/job", "gradient-checkpointing"),
+        ("torch.OutOfMemoryError: CUDA out of memory on an H100 80GB HBM3 in /home/tpu/job", "recompute-activations"),
     ],
 )
 def test_a_log_gets_the_remedies_of_its_framework(traceback, first):
     verdict = explained(traceback)
     assert (verdict.cause, ids(verdict)[0]) == ("device-oom", first)
-    assert ("gradient_checkpointing" in everything_said(verdict)) == (first == "gradient-checkpointing")
+    assert ("gradient_checkpointing" in everything_said(verdict)) == (first == "recompute-activations")
 
 
 @pytest.mark.parametrize(
     ("code", "role", "for_a_lock", "for_a_crash"),
     [
         (SPAWN, "worker", "same-collectives", "check-versions"),
-        (f"{SPAWN}\nDataLoader(rows, num_workers=2)", "loader", "no-workers", "check-versions"),
+        (f"{SPAWN}\nDataLoader(rows, num_workers=2)", "loader", "fewer-loader-workers", "check-versions"),
         ("import torch_xla\ntorch_xla.device()\nPool(2)", "worker", "fork-before-device", "fork-before-device"),
     ],
 )

@@ -378,7 +378,7 @@ Trainer(model, args).train()  # here"""
     options = {"call": r.Call("transformers", "Trainer.train"), "extra": stack("torch/nn/modules/linear.py", "forward")}
     first = advice_for("single-allocation", code, **options).advice[0]
     assert "batch_size=8, gradient_accumulation_steps=24" in applied(code, first) and first.changes_results
-    assert "smaller-train-batch" not in ids(advice_for("leak", code, **options))
+    assert "smaller-batch" not in ids(advice_for("leak", code, **options))
 
 
 FOLDS = """from transformers import Trainer, TrainingArguments
@@ -396,14 +396,14 @@ Trainer(join(finished), TrainingArguments("o", per_device_train_batch_size=96)).
 
 @pytest.mark.parametrize(
     ("code", "later", "first"),
-    [(FOLDS, None, "keep-less"), (FOLDS, [], "drop-unused"), (LAYERS, None, "smaller-train-batch")],
+    [(FOLDS, None, "keep-less"), (FOLDS, [], "drop-unused"), (LAYERS, None, "smaller-batch")],
     ids=["folds", "folds that nothing reads", "layers of one model"],
 )
 def test_the_batch_is_not_blamed_for_the_models_of_earlier_passes(code, later, first):
     options = {"call": r.Call("transformers", "Trainer.train"), "extra": stack("torch/nn/modules/linear.py", "forward")}
     holder = kept("finished", parts={"weights": GIB}, item_type="Trainer")
     found = ids(advice_for("single-allocation", code, holder=holder, later=later, spike=True, **options))
-    assert found[0] == first and ("smaller-train-batch" in found) == (code == LAYERS)
+    assert found[0] == first and ("smaller-batch" in found) == (code == LAYERS)
 
 
 @pytest.mark.parametrize(("version", "is_offered"), [("4.42.4", True), ("4.43.0", False)])
@@ -485,7 +485,7 @@ def test_a_map_in_memory_is_sent_to_a_file():
     ("call", "name", "text"),
     [
         ("load_from_disk('d', keep_in_memory=True)", "leave-on-disk", "load_from_disk('d')"),
-        ("Dataset.from_generator(rows)", "generator-batch-size", "(rows, writer_batch_size=32)"),
+        ("Dataset.from_generator(rows)", "map-batch-size", "(rows, writer_batch_size=32)"),
         ("Dataset.from_list(rows)", "from-generator", None),
     ],
 )

@@ -50,4 +50,5 @@ def _is_telling(piece: re.Match[str]) -> bool:
 def _is_known(before: str, piece: re.Match[str], after: str) -> bool:
     if piece["number"]:
         return before.lower() in BEFORE_A_NUMBER or after.lower() in AFTER_A_NUMBER
-    return _is_telling(piece) or piece[0].lower() in FILLERS
+    word = piece[0].lower()
+    return _is_telling(piece) or word in FILLERS or (word in AFTER_A_NUMBER and before[:1].isdigit())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
+from ..blanking.code import blank_line
 from ..blanking.messages import blank_message
 from ..ipython_syntax import as_typed
 from ..logs.messages import QUIET_LINES, Clue
@@ -22,6 +23,8 @@ _KERNEL = re.compile(r"kernel ?(died|crashed|error)|appears to have died|session
 @dataclass
 class LogDiagnosis(Diagnosis):
     clues: list[Clue] = field(default_factory=list)  # one of each meaning, blanked; the first one decides
+    real_message: str = ""  # the deciding line, and the line of code, as the log has them
+    real_source: str = ""
     unproven_kill: bool = False  # only a SIGKILL points to memory
     lines_after: int | None = None  # set where the log goes on for so long that the run may have survived
     asides: list[tuple[Aside, Clue]] = field(default_factory=list)  # failures that are not this one, blanked
@@ -54,6 +57,7 @@ def _from_clues(clues: list[Clue], interrupted: bool, lines: int) -> LogDiagnosi
         confidence=confidence,
         first_failure=None if clue.consequence else _failure(clue, clues),
         message=shown[0].text,
+        real_message=printable(clue.text),
         quoted=[other.text for other in shown],
         at_time_limit=cause is Cause.KILLED and any(c.phrase.meaning is killed.Meaning.TIME_LIMIT for c in shown),
         clues=shown,
@@ -64,8 +68,8 @@ def _from_clues(clues: list[Clue], interrupted: bool, lines: int) -> LogDiagnosi
     elif failed_start := tpu_start.read(clue):
         diagnosis.evidence.append(failed_start)
     if frame := clue.frame:
-        file = _shown(frame.file)
-        source = _shown(as_typed(frame.source).partition("\n")[0])
+        file, diagnosis.real_source = printable(frame.file), printable(as_typed(frame.source).partition("\n")[0])
+        source = blank_line(diagnosis.real_source)
         diagnosis.where = Where(file, frame.line, source, re.split(r"[/\\]", file)[-1])
     after = lines - max(other.line_number for other in clues)
     if after > QUIET_LINES and clue.weight in (Weight.REFUSED, Weight.EXCEPTION):
@@ -96,7 +100,7 @@ def _failure(clue: Clue, clues: list[Clue]) -> Failure:
         failure.role = "loader"
     elif failure.rank is not None:
         failure.role = "worker"
-    failure.host = failure.host and _shown(failure.host)
+    failure.host = failure.host and printable(failure.host)
     return failure
 
 

@@ -137,6 +137,8 @@ def _ranked(run: RunFacts, offers: list[Offer]) -> list[Offer]:
     cures = [offer for offer in offers if not offer.is_fallback and offer.rule.rank is not Rank.LOOK]
     if any(worth(offer) >= run.finding.bytes / 5 for offer in cures):
         offers = [offer for offer in offers if not offer.is_fallback]
+    if any(offer.rule.rank is not Rank.LOOK for offer in offers):
+        offers = [offer for offer in offers if not (offer.is_fallback and offer.rule.rank is Rank.LOOK)]
     waiting, ranked = list(offers), []
     while waiting:
         most = max(map(worth, waiting))

@@ -179,7 +179,7 @@ class Recording:
         for folder in (*spares, self.home) if self.standby else (self.home, *spares):
             try:
                 folders.create_run_folder(folder)
-                writer.append(os.path.join(folder, folders.TRACE), self.home, header)
+                writer.append(os.path.join(folder, folders.TRACE), header, self.home)
             except OSError as error:
                 errors.append(error)
                 folders.remove_run_folder(folder)
@@ -258,7 +258,7 @@ class Recording:
         with suppress(OSError):  # save how the run ended, so that it is not taken for a death
             for kind, fields in (("error", error), ("end", end)) if os.path.exists(self.trace) else ():
                 if fields:
-                    writer.append(self.trace, self.home, {"k": kind, "t": self.spool.now(), **fields})
+                    writer.append(self.trace, {"k": kind, "t": self.spool.now(), **fields}, self.home)
         if done:
             return f"the trace in {self.folder} could not be written in full"
         return "the recorder ended early, so memory was not recorded to the end"

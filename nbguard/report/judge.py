@@ -56,6 +56,7 @@ def judge_log(
     verdict.headline, verdict.summary = logs.headline(log), logs.summary(log)
     verdict.evidence, verdict.notes = list(logs.evidence(log, place)), list(logs.notes(log, place))
     verdict.why, verdict.why_confidence = logs.why(log, place), log.why.confidence.value
+    verdict.real_message, verdict.real_source = log.real_message, log.real_source
     if log.clues:
         add_fixes(None, log, verdict)
     return verdict
@@ -83,7 +84,8 @@ def _of_run(timeline: Timeline, diagnosis: Diagnosis) -> Verdict:
     verdict.notes = [*causes.notes(diagnosis), *patterns.notes(diagnosis), *caveats(timeline, diagnosis)]
     verdict.stacks = [ShownStack(causes.stack_title(diagnosis, stack), stack.frames) for stack in diagnosis.stacks]
     verdict.forecast = forecasts.forecast(diagnosis.outlook)
-    verdict.real_message = _real_message(timeline, diagnosis) if diagnosis.message else ""
+    if diagnosis.where or diagnosis.message:
+        _add_real_text(timeline, diagnosis, verdict)
     if diagnosis.cause or diagnosis.findings or diagnosis.near_limit:
         add_fixes(timeline, diagnosis, verdict)
     return verdict
@@ -135,13 +137,16 @@ def advice_for_cells(timeline: Timeline, cells_now: list[str]) -> list[Advice]:
     return verdict.advice
 
 
-def _real_message(timeline: Timeline, diagnosis: Diagnosis) -> str:
+def _add_real_text(timeline: Timeline, diagnosis: Diagnosis, verdict: Verdict) -> None:
     from ..diagnosis.endings import error_text
     from ..timeline.real_text import RealText
 
     real, message = RealText(timeline), diagnosis.message
+    if where := diagnosis.where:
+        verdict.real_source = real.line(where.file, where.line, where.source)
     error = diagnosis.ending.error if diagnosis.ending else None
     if error and message == error_text(error):
-        return error_text(replace(error, message=real.of(error, "message")))
-    outputs = [output for output in timeline.outputs[-2:] if output.text and output.text in message]
-    return "\n".join(real.of(output, "text") for output in outputs) or message
+        verdict.real_message = error_text(replace(error, message=real.of(error, "message")))
+    else:
+        outputs = [output for output in timeline.outputs[-2:] if output.text and output.text in message]
+        verdict.real_message = "\n".join(real.of(output, "text") for output in outputs)

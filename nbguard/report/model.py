@@ -10,7 +10,6 @@ from typing import Any
 
 from ..diagnosis.facts import Failure, Where
 from ..timeline.history import Timeline
-from ..timeline.real_text import RealText
 from ..trace.privacy import printable
 from . import text
 from .hosts import Host, share_of_limit
@@ -40,7 +39,7 @@ def _pick(value: object, *names: str) -> dict[str, Any] | None:
 
 
 def _advice_keys(advice: Advice) -> dict[str, Any]:
-    keys = "id", "text", "code", "saves_bytes", "predicted_peak_bytes", "cost", "replaces", "place", "changes_results"
+    keys = "id", "text", "code", "saves_bytes", "predicted_peak_bytes", "cost", "replaces", "instead_of", "place", "changes_results"
     edits = [_pick(edit, "old", "new") for edit in advice.edits]
     return {**{key: getattr(advice, key) for key in keys}, "edits": edits}
 
@@ -134,15 +133,10 @@ class Report(Shown):
         ordered = sorted(self.timelines, key=lambda timeline: timeline is not self.lead)
         return [Host(timeline, running, small=many and timeline is not self.lead) for timeline in ordered]
 
-    def _real_where(self) -> dict[str, Any] | None:
-        where = self.where
-        if where and self.lead:
-            where = replace(where, source=RealText(self.lead).line(where.file, where.line, where.source))
-        return _pick(where, "file", "line", "source", "label")
-
     def to_dict(self) -> dict[str, Any]:
         """Unlike the text and the HTML, it has the real code and message, as far as this machine has kept them."""
         verdict, header = self.verdict, self.lead.header if self.lead else None
+        where = self.where and replace(self.where, source=verdict.real_source or self.where.source)
         return {
             **{key: getattr(self, key) for key in ("id", "name", "outcome", "cause", "pattern", "confidence")},
             "headline": self.headline,
@@ -152,7 +146,7 @@ class Report(Shown):
             "why_confidence": self.why_confidence,
             "holders": [_pick(holder, "path", "type", "bytes", "items", "pid") for holder in self.holders],
             "first_failure": _pick(self.first_failure, "host", "pid", "role", "rank", "signal"),
-            "where": self._real_where(),
+            "where": _pick(where, "file", "line", "source", "label"),
             "limit_bytes": self.limit_bytes,
             "peak_bytes": self.peak_bytes,
             "tpu": {"generation": header.tpu, "chips": header.tpu_chips} if header and header.tpu else None,

@@ -27,7 +27,7 @@ def note_for_rerun(timeline: Timeline, verdict: Verdict) -> dict[str, Any] | Non
     ended_s = failure.t if failure and failure.t else timeline.rescues[0].t if timeline.rescues else timeline.now_s
     after_s, rescued = max(0.0, ended_s - timeline.start_s), verdict.outcome == "rescued"
     changes = [change for advice in verdict.advice for change in changes_of(advice)]
-    blamed = real.line(where.file, where.line, where.source) if (where := verdict.where) else ""
+    blamed = verdict.real_source
     return {
         **{key: getattr(header, key) for key in ("notebook", "notebook_id", "cell_ids", "started", "kernel")},
         "origin": cell.origin,

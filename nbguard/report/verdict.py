@@ -44,7 +44,7 @@ class Edit:
 
 @dataclass
 class Advice:
-    """`code`, `replaces` and `edits` are the user's real text. An output shows them through diffs.py, blanked."""
+    """`code`, `replaces`, `instead_of` and `edits` are the user's real text. An output shows them through diffs.py, blanked."""
 
     id: str
     text: str
@@ -56,6 +56,7 @@ class Advice:
     edits: list[Edit] = field(default_factory=list, repr=False)  # all that it needs; none for a recipe
     changes_results: bool = False
     saves_bytes: int | None = None
+    instead_of: str | None = field(default=None, repr=False)  # the code that a recipe's example stands in for
     is_verbatim: bool = False  # `code` is the rule's own, and quotes nothing of the user's
     own_text: list[str] = field(default_factory=list)  # the strings and comments that it adds
 
@@ -83,7 +84,8 @@ class Verdict:
     shares: list[Share] = field(default_factory=list)
     stacks: list[ShownStack] = field(default_factory=list)
     message: str = ""  # the exception or the native stderr that belongs to the failure
-    real_message: str = field(default="", repr=False)  # the same unblanked, for JSON alone
+    real_message: str = field(default="", repr=False)  # it and the blamed line unblanked, for JSON alone
+    real_source: str = field(default="", repr=False)
     advice: list[Advice] = field(default_factory=list)
     will_not_help: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what cannot be known, and what to try next

@@ -96,6 +96,13 @@ class Code(Generic[_Node]):
             return [self]
         return [self.at(n) for n in ast.iter_child_nodes(self.node) if isinstance(n, ast.expr | ast.withitem)]
 
+    @property
+    def is_discarded(self) -> bool:
+        """Whether nothing gets its value. IPython keeps that of a cell's last statement, unless a `;` follows."""
+        is_last = self.script.in_kernel and self.statement.node is self.script.tree.body[-1]
+        is_silenced = self.script.text[self.script.swap(self.statement.node, "").end :].lstrip().startswith(";")
+        return isinstance(self.parent.node, ast.Expr) and (is_silenced or not is_last)
+
     def holds(self, other: Code[ast.AST]) -> bool:
         return other.script is self.script and (other.node is self.node or self.node in other.ancestors())
 

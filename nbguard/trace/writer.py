@@ -16,11 +16,11 @@ FORMAT = 2
 THIN_EVERY_BYTES = 6 << 20
 
 
-def append(path: str, home: str, record: dict[str, Any]) -> None:
+def append(path: str, record: dict[str, Any], home: str | None = None) -> None:
     """Add one record to a trace whose last line may be torn."""
     record, texts = split(record)
     if texts:
-        private.keep(home, texts)
+        private.keep(home or os.path.dirname(path), texts)
     with open(path, "a+b", opener=open_private) as file:
         torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
         file.write(b"\n" * torn + encode(record))

@@ -8,6 +8,7 @@ import re
 from ...diagnosis.facts import Pattern
 from ...source.code import Code
 from ...source.origins import origins
+from ...source.program import is_called
 from ...source.shapes import is_a_window, pairs_rows
 from ...trace.records import Holder
 from ...units import GIB
@@ -43,6 +44,9 @@ def _made_dense(run: RunFacts) -> Fix | None:
         if isinstance(outer.node, ast.Call) and run.program.callee(outer.at(outer.node)) == "pandas.DataFrame":
             maker = outer.at(outer.node.func)
             changes += maker.swap(f"{maker.text}.sparse.from_spmatrix")
+        elif getattr(outer.node, "attr", "") in ("sum", "mean") and is_called(outer):
+            total = outer.parent
+            changes = total.swap(f"np.ravel({total.rewritten(changes)})")  # a sparse matrix gives its totals as a matrix
         return as_example(call, changes, facts, size_bytes)
     for callee, how in _DENSE.items():
         if (found := making(run, callee)) and not any(map(pairs_rows, found[0].under(ast.expr))):
@@ -82,9 +86,12 @@ def _pads_strings(run: RunFacts) -> Fix | None:
     """Of all lists, only one of strings is small beside the array that is made of it."""
     if (found := making(run, r"numpy\.(?:array|asarray)")) is None or len(found[0].node.args) != 1:
         return None
-    call, holder = found[0], sized(run, found[0].at(found[0].node.args[0]))
-    is_small = holder and holder.type == "list" and not holder.item_type and holder.bytes < found[1] / 4
-    if call.node.keywords or not (is_small or run.printed(r"data type <U\d")):
+    call, size_bytes = found
+    given = call.at(call.node.args[0])
+    holder = sized(run, given)
+    is_a_list = holder.type == "list" if holder else isinstance(run.program.value_of(given).node, ast.List | ast.ListComp)
+    is_small = is_a_list and not (holder and holder.item_type) and run.rest_bytes < size_bytes / 2
+    if call.node.keywords or not (is_small or run.printed(r"data type <U\d")) or _copies_windows(run):
         return None
     return as_example(call, call.with_keywords(dtype="object"), call_facts(run, call), None)
 
@@ -123,6 +130,7 @@ RULES = [
                 recipes={
                     "x = counts.toarray()": "\nx = counts",
                     "terms = pd.DataFrame(x.todense(), columns=names)": "DataFrame.sparse.from_spmatrix(x, columns=",
+                    "n = counts.toarray().sum(axis=0)": "n = np.ravel(counts.sum(axis=0))",
                     "x = pd.get_dummies(rows)": "sparse=True",
                     "y = x @ np.diag(weights)": "scipy.sparse.diags",
                 }

@@ -9,7 +9,6 @@ from ...diagnosis.facts import Pattern
 from ...diagnosis.patterns.files_in_ram import FilesInRam
 from ...source.calls import method
 from ...source.code import Code
-from ...source.origins import made_from
 from ...trace.records import Call
 from ...units import GIB, MIB
 from ..evidence import feeding, is_inside_call, making, ran_in, result_name, shown, sized
@@ -18,7 +17,7 @@ from ..recipes import as_example
 from ..rule import Fix, Rank, Rule, only
 from ..run_facts import RunFacts
 from ..stores import How, store_of
-from .map_batch_size import running_map
+from .map_batch_size import FROM_FILES, IN_RAM, running_map, stays_in_ram
 
 _ON_DISK = "It takes disk space, and reads go at the disk's speed once the file is larger than the free memory."
 _JOINS = r"numpy\.(?:concatenate|[hv]?stack|array|asarray|append)|torch\.(?:cat|concat|v?stack)"
@@ -32,8 +31,6 @@ _EACH_IN_A_FILE = {
     "ndarray": 'path = f"{file}_{{len({name})}}.npy"\nnp.save(path, {item})\n{name}.append(np.load(path, mmap_mode="c"))',
     "Tensor": 'path = f"{file}_{{len({name})}}.pt"\ntorch.save({item}, path)\n{name}.append(torch.load(path, mmap=True))',
 }
-_IN_RAM = r"from_(?:dict|list|pandas|polars)"
-_FROM_FILES = r"load_dataset|load_from_disk|from_(?:generator|file|csv|json|parquet|text)"
 
 
 def _read_whole(run: RunFacts) -> Fix | None:
@@ -56,7 +53,7 @@ def _read_whole(run: RunFacts) -> Fix | None:
 
 def _loads(run: RunFacts) -> Iterator[tuple[Code[ast.Call], int]]:
     """Those that took the memory, and those whose results a loop or a comprehension keeps."""
-    callee = rf"numpy\.load|torch\.load|datasets\..*(?:{_FROM_FILES})"
+    callee = rf"numpy\.load|torch\.load|datasets\..*(?:{FROM_FILES})"
     if found := making(run, callee):
         yield found
     elif run.finding.pattern in (Pattern.LOAD_SPIKE, Pattern.DATASET_IN_RAM, Pattern.PER_RANK_COPY):
@@ -72,7 +69,7 @@ def _built_in_memory(run: RunFacts) -> Fix | None:
 
 
 def _filled_array(run: RunFacts) -> Fix | None:
-    found = making(run, r"numpy\.(?:zeros|empty)")
+    found = making(run, r"numpy\.(?:zeros|empty|ones)")
     if not found or not isinstance(found[0].parent.node, ast.Assign):
         return None
     call, size_bytes = found
@@ -81,7 +78,10 @@ def _filled_array(run: RunFacts) -> Fix | None:
         return None
     arguments = f'"{_file_name(made)}.dat", {dtype.text if dtype else "float"}, "w+", shape={shape.text}'
     module = call.receiver.text if call.receiver else "np"
-    return as_example(call, call.swap(f"{module}.memmap({arguments})"), {"made": made, "more": ""}, size_bytes)
+    fix = as_example(call, call.swap(f"{module}.memmap({arguments})"), {"made": made, "more": ""}, size_bytes or None)
+    if method(call.node) == "ones":
+        fix.example += f"\n{made}[...] = 1"
+    return fix
 
 
 def _joined_items(run: RunFacts) -> Fix | None:
@@ -90,11 +90,13 @@ def _joined_items(run: RunFacts) -> Fix | None:
     for join in dict.fromkeys([*run.at_blamed(_JOINS), *program.calls(_JOINS)]):
         given = join.at(join.node.args[0]) if join.node.args else join
         items, holder = program.value_of(given), sized(run, given)
-        is_made = isinstance(items.node, ast.ListComp) and items.statement in run.active
-        is_joined = run.blamed == join.statement and holder and holder.type == "list" and holder.item_type
-        if not (is_made or is_joined) or (is_made and run.holder and run.holder.kind == "variable"):
+        is_listed = isinstance(items.node, ast.ListComp)
+        is_being_made = is_listed and items.statement in run.active and not (run.holder and run.holder.kind == "variable")
+        is_large = holder.type == "list" and holder.item_type if holder else is_listed and run.rest_bytes > run.finding.bytes
+        grows = join.loops and any(part.text == result_name(run, join) for part in given.under(ast.Name))
+        if not (is_being_made or (run.blamed == join.statement and (is_large or grows))):
             continue
-        made = given.shown if isinstance(given.node, ast.Name) else result_name(run, join)
+        made = given.shown if isinstance(given.node, ast.Name) and not grows else result_name(run, join)
         more = f" It is then one array already, so leave out `{shown(join)}`, which makes a second copy."
         fix = Fix({"made": made, "more": more}, saves_bytes=run.finding.bytes)
         match items.node:
@@ -119,7 +121,7 @@ def _kept_arrays(run: RunFacts) -> Fix | None:
     if holder.item_type not in _EACH_IN_A_FILE or holder.item_bytes < MIB or holder.graph or run.keeper.copied:
         return None
     name = store.container.text
-    example = _EACH_IN_A_FILE[holder.item_type].format(name=name, file=_file_name(holder.root), item=store.value.text)
+    example = _EACH_IN_A_FILE[holder.item_type].format(name=name, file=_file_name(store.container.shown), item=store.value.text)
     more = " Each item has a file of its own, and each of NumPy's keeps a descriptor open."
     return Fix(
         {"made": holder.name, "more": more}, example=example, instead_of=store.statement, saves_bytes=run.held_bytes
@@ -131,15 +133,11 @@ def _table_in_ram(run: RunFacts) -> Fix | None:
         return None
     program = run.program
     if call := running_map(run):
-        sources = made_from(program, [call], f"{_IN_RAM}|{_FROM_FILES}")
-        in_ram = any(each.calls(_IN_RAM) for each in sources) or program.has("keep_in_memory")
         how = "It has no file, so all that map() makes stays in RAM. Give map() a new cache_file_name."
-        is_one_batch = run.holder and (run.holder.kind == "local" or "current_examples" in run.holder.name)
-        saves_bytes = None if is_one_batch else run.finding.bytes
-        return Fix({"how": how}, saves_bytes=saves_bytes) if in_ram and not program.has("cache_file_name") else None
+        return Fix({"how": how}, saves_bytes=run.finding.bytes) if stays_in_ram(run, call) else None
     variable = run.variable(run.holder) if run.holder else None
     uses = program.reads(variable) if variable else []
-    for call in program.calls(rf"datasets\..*{_IN_RAM}"):
+    for call in program.calls(rf"datasets\..*{IN_RAM}"):
         if call.statement == run.blamed or any(map(call.holds, uses)):
             how = f"{method(call.node)} needs all the rows in RAM, and copies them. Yield them to from_generator."
             return Fix({"how": how})
@@ -147,7 +145,7 @@ def _table_in_ram(run: RunFacts) -> Fix | None:
     if (
         (is_read or ran_in(run, "/datasets/formatting/"))
         and is_inside_call(run)
-        and feeding(run, f"{_IN_RAM}|{_FROM_FILES}")
+        and feeding(run, f"{IN_RAM}|{FROM_FILES}")
     ):
         return Fix({"how": 'A whole column is decoded at once. Read it with .with_format("numpy").iter(batch_size).'})
     return None

@@ -11,7 +11,6 @@ from ...source.code import Code
 from ...source.effects import functions_of
 from ...source.origins import origins
 from ...trace.labels import FLOAT64
-from ...units import GIB
 from ..evidence import maker_of, makers, result_name, sized
 from ..examples import Examples, kept, whole
 from ..recipes import as_example

@@ -6,9 +6,10 @@ import ast
 
 from ...source.calls import method
 from ...source.code import Code
+from ...source.origins import made_from
 from ...source.program import Program
 from ...source.row_by_row import has_uniform_types, is_row_by_row
-from ...source.settings import whole_number
+from ...source.settings import passed, whole_number
 from ...trace.records import Call
 from ..evidence import active_calls, is_inside_call, power_of_two, ran_in, shown
 from ..examples import Examples
@@ -16,6 +17,8 @@ from ..rule import Fix, Rank, Rule, Safety
 from ..run_facts import RunFacts
 
 DEFAULT_ROWS = 1000
+IN_RAM = r"from_(?:dict|list|pandas|polars)"
+FROM_FILES = r"load_dataset|load_from_disk|from_(?:generator|file|csv|json|parquet|text)"
 _MAP = "\nrows = rows.map(encode, batched=True)"
 _ENCODE = "import datasets\ndef encode(batch):\n    return {'wave': "
 
@@ -30,6 +33,14 @@ def running_map(run: RunFacts) -> Code[ast.Call] | None:
     calls = [call for call in active_calls(run, "map|filter") if call.receiver]
     meant = [call for call in calls if any(body.holds(run.active[0]) for body in run.program.reached_from(call))]
     return next(iter(meant or calls), None)
+
+
+def stays_in_ram(run: RunFacts, call: Code[ast.Call]) -> bool:
+    """Whether what fills the memory is all that a map has made so far, and not just its current batch."""
+    if run.holder and (run.holder.kind == "local" or "current_examples" in run.holder.name):
+        return False
+    has_no_file = made_from(run.program, [call], IN_RAM) and not made_from(run.program, [call], FROM_FILES)
+    return bool(has_no_file or True in passed(run.program, "keep_in_memory")) and not run.program.has("cache_file_name")
 
 
 @Rule(
@@ -72,6 +83,7 @@ def map_batch_size(run: RunFacts) -> Fix | None:
         return None
     sizes = dict.fromkeys(names, str(power_of_two(rows, 128)))
     fix = Fix({"call": shown(call), "arguments": " and ".join(f"{name}={size}" for name, size in sizes.items())})
+    fix.saves_bytes = None if stays_in_ram(run, call) else run.finding.bytes * 15 // 16
     if _any_size_gives_the_same(program, call, bool(is_batched)):
         fix.changes = call.with_keywords(**sizes)
     return fix

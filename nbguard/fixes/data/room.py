@@ -73,14 +73,14 @@ def _too_large(run: RunFacts) -> Fix | None:
         return Fix({"made": keeper.holder.name, "size_bytes": keeper.bytes})
     if run.finding.pattern in (Pattern.SINGLE_ALLOCATION, Pattern.DATASET_IN_RAM, Pattern.PER_RANK_COPY):
         made = result_name(run, run.blamed) if run.blamed else why.target or why.callee
-        return Fix({"made": made, "size_bytes": run.finding.bytes}) if made and run.finding.bytes else None
+        size_bytes = run.finding.bytes or run.finding.each_bytes
+        return Fix({"made": made, "size_bytes": size_bytes}) if made and size_bytes else None
     keeper = keeper or next(iter(why.partly), None)
     return Fix({"made": keeper.holder.name, "size_bytes": keeper.bytes}) if keeper else None
 
 
 def _can_be_rescued(run: RunFacts) -> Fix | None:
-    is_named = run.keeper or run.diagnosis.why.partly
-    return Fix() if run.timeline and run.in_notebook and not (run.timeline.rescues or is_named) else None
+    return Fix() if run.timeline and run.in_notebook and not run.timeline.rescues else None
 
 
 RULES = [
@@ -146,7 +146,7 @@ RULES = [
         evidence="One variable or statement takes the memory",
         find=_too_large,
         fallback=True,
-        text="Do not hold all of `{made}` at once: it took {size_bytes}. Make or read a part at a time, and reduce "
+        text="Do not hold all of `{made}` at once: it needs {size_bytes} or more. Make or read a part at a time, and reduce "
         "each before the next, or keep it in a mapped file, such as np.memmap or Arrow.",
         condition="the code that uses it can take parts",
         examples=[Examples(recipes={"table = build()": "all of `table` at once"})],

@@ -9,7 +9,6 @@ from ...source.code import Code
 from ...source.origins import made_from
 from ...trace.labels import FLOAT64, TEXT
 from ...trace.records import Call, Holder
-from ...units import GIB
 from ..evidence import makers, making, result_name, shown, sized
 from ..examples import Examples, whole
 from ..recipes import as_example, call_facts
@@ -57,7 +56,7 @@ def _read_whole(run: RunFacts) -> Fix | None:
     ]
     names = dict.fromkeys(result_name(run, each) for each in (*joins[:1], *(beside if found else reads)))
     made, size_bytes = " and ".join(f"`{name}`" for name in list(names)[:3]), found[1] if found else run.finding.bytes
-    facts: dict[str, object] = {"call": shown(call), "made": made, "size_bytes": size_bytes}
+    facts: dict[str, object] = {"call": shown(call), "made": made, "size_bytes": size_bytes, "cost": ""}
     if method(call.node) in ("read_parquet", "read_feather"):
         fix = as_example(call, call.with_keywords(columns="used"), {**facts, "how": "columns= for those you use"}, None)
         fix.example = fix.example and f"used = [...]  # the names of the columns that you use\n{fix.example}"
@@ -65,8 +64,9 @@ def _read_whole(run: RunFacts) -> Fix | None:
     if method(call.node) not in ("read_csv", "read_table"):
         return Fix({**facts, "how": "only the columns that you use, or chunksize= and reduce each chunk"})
     facts["how"] = "usecols= for the columns that you use, and dtype= with float32, which halves each float64 column"
+    facts["cost"] = "float32 has 7 digits, which is too few for large ids."
     if call.argument("dtype") or call.argument("chunksize"):
-        return Fix(facts)
+        return Fix(facts, changes_results=True)
     narrow = call.with_keywords(dtype='{name: "float32" for name in floats}')
     fix = as_example(call, narrow, facts, _saved_by_float32(run, beside))
     head = call.rewritten(call.with_keywords(nrows="1000"))
@@ -146,7 +146,7 @@ RULES = [
         text="Have `{call}` read less for {made}, which took {size_bytes}: {how}. Each column that is left out saves "
         "its share.",
         condition="no later code needs what is left out",
-        cost="float32 has 7 digits, which is too few for large ids.",
+        cost="{cost}",
         examples=[
             Examples(
                 recipes={

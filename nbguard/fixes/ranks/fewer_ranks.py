@@ -35,8 +35,8 @@ from .rank_sizes import RankSizes, saved_by_fewer
     ],
 )
 def fewer_ranks(run: RunFacts) -> Fix | None:
-    in_pool = run.find("Pool|ProcessPoolExecutor|Parallel") and not run.find("notebook_launcher|spawn|start_processes")
-    if run.ranks < 2 or run.xla_spawned or in_pool or any(process.role == "loader" for process in run.involved):
+    is_ranked = any(process.rank is not None and process.role == "worker" for process in run.involved or run.processes)
+    if run.ranks < 2 or run.xla_spawned or not is_ranked or run.find("Pool|ProcessPoolExecutor"):
         return None
     if run.finding.pattern is Pattern.OFFLOAD:
         peaks = {count: run.predict(needs_bytes(run, count)) for count in range(run.ranks - 1, 0, -1)}

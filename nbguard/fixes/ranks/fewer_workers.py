@@ -6,6 +6,7 @@ import ast
 import re
 
 from ...diagnosis.facts import Pattern
+from ...source.calls import method
 from ...source.code import Code
 from ...source.effects import changes_globals, draws_random
 from ...source.settings import whole_number, with_setting
@@ -22,6 +23,7 @@ _COUNTS = {
     r"joblib\.Parallel": ("n_jobs", 0),
     r"joblib\.parallel_(?:backend|config)|sklearn\.[\w.]+": ("n_jobs", None),
     r".*\.optimize": ("n_jobs", 3),
+    r".*\.(?:map|filter)": ("num_proc", None),
 }
 _GIVES_TASKS = r".*\.(?:i?map\w*|starmap\w*|apply\w*|submit|optimize|delayed)"
 _POOL = "import multiprocessing as mp\nwith mp.Pool(4) as pool:\n    found = pool.map(work, range(9))"
@@ -61,7 +63,7 @@ _TASK = "def work(n):\n    return np.ones(10**9).sum()  # here\n"
 def fewer_workers(run: RunFacts) -> Fix | None:
     program = run.program
     pools = _pools(run)
-    if not pools or (run.finding.pattern is Pattern.LEAK and run.keeper):
+    if not pools or run.finding.pattern is Pattern.LEAK:
         return None
     call, name, position = pools[0]
     tasks = [call.at(task) for call in under_way(run, _GIVES_TASKS) for task in call.node.args[:1]]
@@ -82,7 +84,8 @@ def fewer_workers(run: RunFacts) -> Fix | None:
         return None
     fix = Fix({"call": shown(call), "argument": name, "count": count})
     fix.saves_bytes = saved_by_fewer(run, count, running) if running else None
-    waits = run.find("Barrier|Event|Queue|Condition") or program.callee(call).endswith(".optimize")
+    # Optuna chooses each trial from those that have ended, and a dataset's batches begin where its parts do.
+    waits = run.find("Barrier|Event|Queue|Condition") or method(call.node) in ("optimize", "map", "filter")
     remembers = any(draws_random(program, task) or changes_globals(program, task) for task in tasks or [call])
     is_written = run.keeper and run.keeper.copied and run.keeper.holder.detail
     if len(pools) == 1 and not (waits or remembers or is_written):
@@ -95,7 +98,7 @@ def _pools(run: RunFacts) -> list[tuple[Code[ast.Call], str, int | None]]:
     pools = []
     for call in dict.fromkeys([*under_way(run, ".*"), *feeding(run, r"\w+")]):
         for callee, (name, position) in _COUNTS.items():
-            if re.fullmatch(callee, run.program.callee(call)) and (name != "n_jobs" or call.argument(name, position)):
+            if re.fullmatch(callee, run.program.callee(call)) and (name in ("processes", "max_workers") or call.argument(name, position)):
                 pools.append((call, name, position))
     outer = [pool for pool in pools if "sklearn" not in run.program.callee(pool[0])]
     return outer or pools[:1]

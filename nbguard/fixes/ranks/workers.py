@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import re
 
 from ...diagnosis.facts import Pattern
+from ...source.code import Code
+from ...source.effects import is_number
 from ...source.flow import may_be_written
 from ...trace.records import Holder
 from ...units import GIB
@@ -71,12 +74,18 @@ def _results_wait(run: RunFacts) -> Fix | None:
         return None
     if any(process.role == "worker" for process in run.involved):
         # A worker keeps the results of a whole chunk of map()'s items, where no census can reach them.
-        is_backlog = not holder and run.finding.pattern is Pattern.LEAK and shown(calls[0]).endswith("map()")
+        is_backlog = not holder and run.finding.pattern is Pattern.LEAK and _may_return_much(run, calls[0])
     elif holder:
         is_backlog = bool(_BACKLOG.search(holder.name)) or holder.kind == "library-local"
     else:
-        is_backlog = bool(run.blamed and run.blamed.holds(calls[0]))
+        is_backlog = any(loop.holds(calls[0]) for each in run.active for loop in (each, *each.loops))
     return Fix({"what": f"`{shown(calls[0])}` takes all of its input, and keeps every result"}) if is_backlog else None
+
+
+def _may_return_much(run: RunFacts, call: Code[ast.Call]) -> bool:
+    tasks = [body for task in call.node.args[:1] for body in run.program.definitions(call.at(task))]
+    values = [each.at(each.node.value) for task in tasks for each in task.under(ast.Return) if each.node.value]
+    return not all(is_number(run.program, value) for value in values)
 
 
 def _queue(run: RunFacts) -> Fix | None:
@@ -172,6 +181,7 @@ RULES = [
         "stream-results",
         evidence="A pool, its futures or joblib keep the inputs or results of all tasks",
         find=_results_wait,
+        rank=Rank.FIRST,
         text="{what}. Hand the pool a few items at a time, and reduce or save their results before the next.",
         condition="no later code needs all the results in memory at once",
         cost="Workers wait at the end of each batch.",
@@ -201,7 +211,6 @@ RULES = [
         evidence="A pool's workers grow from task to task",
         find=_growing_workers,
         patterns=only(Pattern.LEAK),
-        rank=Rank.FIRST,
         text="The workers grow from task to task. Give `{call}` maxtasksperchild=1, so that each task gets a new one. "
         "For map(), a task is a whole chunk, so give that chunksize=1.",
         condition="no task needs what its worker kept, or drew at random, before it",

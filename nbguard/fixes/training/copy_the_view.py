@@ -8,7 +8,6 @@ from ...diagnosis.facts import Keeper, Pattern
 from ...source.code import Changes, Code
 from ...source.program import Program, assigned_value
 from ...trace.labels import VIEWS
-from ...units import GIB
 from ..examples import Examples, kept
 from ..rule import Fix, Rank, Rule, Safety
 from ..run_facts import RunFacts

@@ -35,4 +35,6 @@ def loaders_hold_it(run: RunFacts) -> bool:
     """Whether the memory is in the batches that the workers are making, or have made."""
     if run.finding.pattern is Pattern.QUEUED_BATCHES:
         return True
+    if run.keeper and run.keeper.growing and run.keeper.holder.kind == "variable":
+        return False  # the dataset keeps it, and would do so in the parent too
     return len(run.involved) > 1 and all(process.role == "loader" for process in run.involved)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import re
 
 from ...diagnosis.facts import Pattern
-from ...source.code import Code
 from ..evidence import active_calls, is_inside_call, ran_in
 from ..examples import Examples, kept
 from ..rule import Fix, Rank, Rule, Safety
@@ -41,12 +39,6 @@ def return_no_predictions(run: RunFacts) -> Fix | None:
         return None
     fix = Fix(saves_bytes=run.held_bytes)
     # A writer that waits for the epoch's end has Lightning keep them, whatever is returned.
-    if len(calls) == 1 and _is_discarded(calls[0]) and not run.program.has("epoch", "batch_and_epoch"):
+    if len(calls) == 1 and calls[0].is_discarded and not run.program.has("epoch", "batch_and_epoch"):
         fix.changes = calls[0].with_argument("return_predictions", 3, "False")
     return fix
-
-
-def _is_discarded(call: Code[ast.Call]) -> bool:
-    """The value of a cell's last statement is not: IPython keeps it as `_`."""
-    is_output = call.script.in_kernel and call.statement.node is call.script.tree.body[-1]
-    return isinstance(call.parent.node, ast.Expr) and not is_output

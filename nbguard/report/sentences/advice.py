@@ -28,6 +28,7 @@ def advice(offer: Offer, program: Program) -> Advice:
     if patch is None:
         shown.code, shown.is_verbatim = fix.example or _filled(offer, rule.example), not fix.example
         shown.edits = [Edit(None, shown.code)] if fix.run_first else []
+        shown.instead_of = fix.instead_of.text if fix.instead_of else None
         shown.place = _heading(offer) if shown.code else ""
         shown.own_text = added_text(program, [shown.code]) if fix.example or fix.run_first else []
         return shown
