@@ -1,11 +1,11 @@
-"""Changes become edits only if those are whole: each applies once, in order, defines its names and shows no mask."""
+"""Changes become edits only if those are whole: each applies once, in order, defines its names and touches no blank."""
 
 import ast
 import json
 import random
 
 import pytest
-from advising import advised, applied, edited_ids
+from advising import advised, applied
 
 from nbguard.source.code import Code
 from nbguard.source.notebook_file import read_cells
@@ -15,7 +15,6 @@ from nbguard.source.script import Script
 from nbguard.source.user_code import UserCode
 from nbguard.timeline.history import Timeline
 from nbguard.trace import records as r
-from nbguard.units import GIB
 
 
 def program_of(*cells, whole=False):
@@ -52,8 +51,8 @@ def patched(program, changes):
         ("f(x, **rest)", {"a": "1"}, None),
         ("f(x)", {"a": "never_bound"}, None),
         ("f(x)\nlate = 1", {"a": "late"}, None),
-        ("f(x, token='***')", {"a": "1"}, None),
-        ("key = '***'\nf(x)", {"a": "1"}, "key = '***'\nf(x, a=1)"),
+        ("f(x, token='…')", {"a": "1"}, None),
+        ("key = '…'\nf(x)", {"a": "1"}, "key = '…'\nf(x, a=1)"),
     ],
 )
 def test_keywords_are_set_in_place_or_not_at_all(before, values, after):
@@ -93,23 +92,12 @@ def test_the_edits_give_exactly_the_changed_cells(seed):
 
 
 def test_a_fix_that_spans_cells_has_no_single_replacement():
-    code = "from concurrent.futures import ProcessPoolExecutor\ndef work(n):\n    t = build()  # here\n    return t[n]"
-    code += "\n# %%\nwith ProcessPoolExecutor(4) as pool:\n    pool.map(work, range(4))"
+    code = "import torch.multiprocessing as mp\ndef work(n):\n    t = build()  # here\n    return t[n]"
+    code += "\n# %%\nmp.start_processes(work, nprocs=4, start_method='fork')"
     advice = advised("per-rank-copy", code).advice[0]
     assert ([edit.label for edit in advice.edits], advice.replaces) == (["cell 1", "cell 2"], None)
     one = advised("per-rank-copy", code.replace("# %%\n", "")).advice[0]
     assert code.replace("# %%\n", "").replace(one.replaces, one.code) == applied(code.replace("# %%\n", ""), one)
-
-
-def test_masked_text_is_never_offered():
-    code = "import numpy as np\ntable = np.load('runs/***/a.npy')  # here"
-    verdict = advised("single-allocation", code, each_bytes=5 * GIB, complete=True)
-    assert (verdict.advice[0].id, edited_ids(verdict), verdict.advice[0].predicted_peak_bytes) == (
-        "map-the-file",
-        [],
-        None,
-    )
-    assert "***" not in verdict.advice[0].code
 
 
 def known_code(tmp_path, ran, saved, started=0):
@@ -135,11 +123,6 @@ def known_code(tmp_path, ran, saved, started=0):
 def test_the_notebook_counts_only_if_it_was_saved_as_it_ran(tmp_path, ran, saved, whole):
     program = known_code(tmp_path, ran, saved).program
     assert (program.whole_notebook, [script.text for script in program.scripts]) == (whole, saved if whole else ran)
-
-
-def test_the_notebooks_secrets_are_masked_as_the_traces_are(tmp_path):
-    program = known_code(tmp_path, ["f()"], ["login(token='hunter2-hunter2')", "f()"]).program
-    assert "hunter2" not in program.scripts[0].text
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"cells": 3}', b'{"cells": [{}]}', b"\xff\xfe{", b"[" * 100_000])

@@ -1,8 +1,7 @@
-"""Imports run one way, the light parts stay light, and released modules stay importable."""
+"""Imports run one way, and the light parts stay light."""
 
 import ast
 import graphlib
-import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +11,14 @@ import pytest
 import nbguard
 
 PACKAGE = Path(nbguard.__file__).parent
-BASE = {"errors", "units", "moved", "trace"}
+BASE = {"errors", "units", "ipython_syntax", "mentions", "blanking", "trace"}
 RUNNING = {*BASE, "options", "probes"}
 READING = {*BASE, "timeline", "source", "logs"}
 MAY_IMPORT = {
     "errors": set(),
-    "moved": set(),
+    "ipython_syntax": set(),
+    "mentions": set(),
+    "blanking": {"ipython_syntax", "mentions"},
     "units": {"errors"},
     "options": BASE,
     "trace": BASE,
@@ -33,10 +34,9 @@ MAY_IMPORT = {
     "guard": {*RUNNING, *READING, "diagnosis", "fixes", "report"},
     "notebook": {*RUNNING, *READING, "diagnosis", "fixes", "report", "guard"},
     "cli": {*RUNNING, *READING, "diagnosis", "fixes", "report", "guard"},
-    "__init__": {"errors", "moved", "notebook", "report"},
+    "__init__": {"errors", "guard", "notebook", "report"},
     "__main__": {"cli"},
 }
-RELEASED = [line.split() for line in Path(__file__).with_name("released_names.txt").read_text().splitlines()[1:]]
 
 
 def imports(path):
@@ -90,29 +90,8 @@ def test_a_report_needs_no_ipython():
     python("import nbguard.report.saved; assert 'IPython' not in sys.modules")
 
 
-@pytest.mark.parametrize("released", RELEASED, ids=lambda released: released[0])
-def test_a_released_module_gives_its_names(released):
-    module = importlib.import_module(f"nbguard.{released[0]}")
-    assert [name for name in released[1:] if not name.startswith("-") and not hasattr(module, name)] == []
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "import nbguard.explain; nbguard.explain.explain",
-        "import nbguard.diagnosis.advice.script; nbguard.diagnosis.advice.script.Script",
-        "from nbguard.diagnosis.timeline import Timeline",
-        "from nbguard.probes import family; family.watch_workers",
-        "from nbguard.report.holders import *; top",
-        "import importlib.util, nbguard; assert importlib.util.find_spec('nbguard.demo')",
-    ],
-)
-def test_a_moved_module_can_be_the_first_import(code):
-    python(code)
-
-
 def test_importing_the_package_or_searching_its_modules_loads_no_more():
     search = "import nbguard; [hasattr(module, 'anything') for module in list(sys.modules.values())]"
     loaded = python(f"{search}; print(*(name for name, module in sys.modules.items() if hasattr(module, '__file__')))")
     ours = {name for name in loaded.split() if name.startswith("nbguard.")}
-    assert ours == {"nbguard.errors", "nbguard.guard", "nbguard.moved"}
+    assert ours == {"nbguard.errors", "nbguard.guard"}

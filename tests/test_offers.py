@@ -15,13 +15,13 @@ from test_report import HOSTILE, Fragment, job
 from test_report import save as save
 from traitlets.config import Config
 
+from nbguard.blanking.code import blank_code
 from nbguard.cli import main
 from nbguard.errors import NbguardError
 from nbguard.notebook.offers import Offers
 from nbguard.report import judge, live
 from nbguard.report.saved import open_report
 from nbguard.report.verdict import Advice, Edit
-from nbguard.trace.masking import mask_code
 
 SECRET = "kQzXv8Lm2RtYw9BnPc4DfGhJ7sWeUa1Zox"
 DEFINES = "def rows():\n    return list(range(9))"
@@ -43,7 +43,7 @@ def advise(save, monkeypatch, tmp_path_factory):
     monkeypatch.chdir(notebook.parent)
 
     def advise(edits, records=(), cell=USES, **fields):
-        def add_fixes(timeline, diagnosis, verdict):
+        def add_fixes(timeline, diagnosis, verdict, cells_now=None):
             verdict.advice = [
                 Advice("first", "Keep less.", "", edits=edits, **fields),
                 Advice("second", "Get a larger machine.", ""),
@@ -166,14 +166,13 @@ def test_a_fix_that_the_notebook_has_taken_stays_as_it_was_offered(advise, start
     assert restarted.added == REWRITTEN[1:]
 
 
-@pytest.mark.parametrize("kept_in", ["notebook", "history", None])
-def test_masked_text_is_never_offered_and_a_secret_never_shown(advise, start, kept_in):
+@pytest.mark.parametrize("kept_in", ["notebook", "private folder", None])
+def test_blanked_text_is_never_offered_and_a_secret_never_shown(advise, start, kept_in):
     typed = f"key = '{SECRET}'\n{DEFINES}"
-    advise([Edit(EDITS[0].old, EDITS[0].new, "cell 1", 3, mask_code(typed), False), EDITS[1]])
+    whole = typed if kept_in == "private folder" else blank_code(typed)
+    advise([Edit(EDITS[0].old, EDITS[0].new, "cell 1", 3, whole, False), EDITS[1]])
     if kept_in == "notebook":
         save_notebook(typed, USES)
-    elif kept_in == "history":
-        start().run(typed)
     editor = start()
     page = editor.fix()
 
@@ -181,7 +180,6 @@ def test_masked_text_is_never_offered_and_a_secret_never_shown(advise, start, ke
     assert ("No cell is offered" in page) == (not kept_in)
     assert "return range(9)" in page
     assert SECRET not in page
-    assert "***" not in page
 
 
 def test_code_to_run_first_is_a_cell_of_its_own(advise, start):
@@ -206,7 +204,7 @@ def test_what_cannot_be_offered_is_said(advise, start, save):
         with pytest.raises(NbguardError, match="has fixes 1 to 2"):
             editor.fix(number)
     page = editor.fix(2)
-    assert "Get a larger machine. There is no safe edit" in page
+    assert "Get a larger machine. This fix is a recipe" in page
     assert "Fix 1 has one" in page
     assert not editor.added
 
@@ -243,7 +241,7 @@ def fix_script(advise, text, name="train.py", ending="\n"):
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "w", newline=ending, encoding="utf-8") as file:
         file.write(text)
-    label, whole = os.path.basename(name), mask_code(text)
+    label, whole = os.path.basename(name), text
     source = {"k": "source", "file": path, "label": label, "text": whole}
     advise([Edit("    table = np.load(path)", MAPPED, label, 5, whole, True)], [source])
     return path
@@ -268,7 +266,7 @@ def test_the_patch_applies_to_a_script(advise, capfdbinary, tool, text, name, en
     assert main(["fix"]) == 0
     patch, words = capfdbinary.readouterr()
     assert b"Keep less." in words
-    assert not [part for part in (b"Keep less", SECRET.encode(), b"***", b"\x1b") if part in patch]
+    assert not [part for part in (b"Keep less", "…".encode(), b"\x1b") if part in patch]
     with open(path, newline="", encoding="utf-8") as file:
         assert file.read() == text.replace("\n", ending)
 

@@ -1,132 +1,95 @@
-"""What reaches a trace, and what a stranger's trace can do to a terminal. Every secret here is made up."""
+"""What reaches a run's folder and a cell's output, and what a stranger's trace can do. Every secret is made up."""
 
 import json
-import random
+import os
+import shutil
 import stat
-import string
 from pathlib import Path
 
 import pytest
+from harness import Kernel, nbguard, need
 
 from nbguard.source.dependencies import cells_needed
-from nbguard.trace import folders, writer
-from nbguard.trace.masking import mask_code, outline
-from nbguard.trace.privacy import MASK, allowed_environment, mask, printable
+from nbguard.trace import folders, private, writer
+from nbguard.trace.privacy import allowed_environment, printable
 from nbguard.trace.reader import parse
 
-SECRET = "q7Zx41" * 6
+SECRET = "Sunflower"
+KEEPS_VIEWS = f"""%%guard
+import time, numpy as np
+firsts, password = [], "{SECRET}"  # {SECRET}
+for step in range(150):
+    hidden = np.full((512, 1024), step, "float64")
+    firsts.append(hidden[0])  # {SECRET}
+    time.sleep(0.02)"""
+
+
+def all_in(folder):
+    return "".join(path.read_text(errors="replace") for path in Path(folder).rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize(
-    "form",
+    "cell",
     [
-        "login('hf_{}')",
-        "sk-proj-{}",
-        "git clone https://ghp_{}@example.com/a.git",
-        "postgres://ann:{}@db/train",
-        "train.py --hub_token {} --lr 1",
-        "train.py --api-key={}",
-        "WANDB_API_KEY={} python train.py",
-        "%env KAGGLE_KEY={}",
-        "%env WANDB_API_KEY {}",
-        'os.environ["AWS_SECRET_ACCESS_KEY"] = "{}"',
-        'os.environ.setdefault("HF_TOKEN", "{}")',
-        "wandb.login(key='{}')",
-        '{{"username": "ann", "key": "{}"}}',
-        "password: {}",
-        "curl -H 'Authorization: Bearer {}'",
-        "curl -H 'X-Api-Key: {}' example.com",
-        "curl -u ann:{} example.com",
-        "https://example.com/a?X-Amz-Signature={}&b=1",
-        "AccountName=a;AccountKey={};",
-        "!ngrok config add-authtoken {}",
-        "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
+        f"config = {{}}\nconfig['{SECRET}']",
+        f"raise OSError('cannot log in with ' + '{SECRET.lower()}'.title())",
+        f"!python -c 'import sys; raise OSError(sys.argv[1])' {SECRET}",
+        f"import os\nos.write(2, b'token {SECRET}\\n')\nos.abort()",
     ],
 )
-def test_secrets_are_masked_and_lines_keep_their_numbers(form):
-    text = form.format(SECRET)
-    assert SECRET[:8] not in mask(text)
-    assert MASK in mask(text)
-    assert mask(text).count("\n") == text.count("\n")
+def test_a_failure_leaves_its_text_in_the_private_folder_alone(kernel, cell):
+    shown = kernel.run(f"%%guard\n{cell}").frames
+    report = kernel.report()
+    assert report["outcome"] != "completed"
+    if not kernel.manager.is_alive():
+        shown += kernel.restart().frames
+    assert SECRET not in all_in(kernel.runs) + str(shown + kernel.run("%guard report").frames)
+    assert SECRET in all_in(private.folder_of(report["id"]))
+    assert stat.S_IMODE(os.stat(private.folder_of(report["id"])).st_mode) == 0o700
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        "tokenizer = AutoTokenizer.from_pretrained('xlm-roberta-base')",
-        "tokenizer.pad_token = '[PAD]'",
-        "tokenizer.pad_token = tokenizer.eos_token",
-        "from_pretrained(name, token=hf_token)",
-        "train.py --max_tokens 512 --tokenizer_name bert-base-uncased",
-        "sorted(rows, key=len)",
-        "rows = table.sort(key='length')",
-        "token = os.environ['HF_TOKEN']",
-        'columns = ["token", "label"]',
-        "KeyError: 'input_ids'",
-        "https://example.com:8080/data?rows=54000",
-    ],
-)
-def test_ordinary_code_is_left_fit_to_paste(code):
-    assert mask(code) == code
+def test_standby_keeps_nothing_of_unrelated_cells_that_failed(kernel):
+    kernel.run(f"unrelated_name = {{}}['{SECRET}']")
+    kernel.run(f"!python -c 'raise UnrelatedError' {SECRET}")
+    assert kernel.run("import ctypes\nctypes.string_at(0)").ended == "kernel-died"
+    report = kernel.report()
+    saved = all_in(kernel.runs) + all_in(private.folder_of(report["id"]))
+    assert "string_at" in saved
+    assert [word for word in (SECRET, "unrelated_name", "KeyError", "UnrelatedError") if word in saved] == []
 
 
-ALPHABETS = {
-    "hex": (string.hexdigits[:16], 32),
-    "base62": (string.ascii_letters + string.digits, 24),
-    "letters": (string.ascii_letters, 34),
-    "base64": (string.ascii_letters + string.digits + "+/", 40),
-    "capitals": (string.ascii_uppercase + "234567", 20),
-    "base36": (string.ascii_lowercase + string.digits, 25),
-}
+@pytest.mark.oom
+def test_a_copied_run_gives_the_same_verdict_and_no_edit_that_needs_the_missing_text(tmp_path):
+    need("numpy")
+    with Kernel(tmp_path, cap_mb=400) as kernel:
+        assert kernel.run(KEEPS_VIEWS).ended == "kernel-died"
+        here = kernel.report()
+    shutil.copytree(kernel.runs / here["id"], tmp_path / "copy")
+    elsewhere = {"XDG_STATE_HOME": str(tmp_path / "other home")}
+    copied = nbguard("report", tmp_path / "copy", "--json", cwd=tmp_path, env=elsewhere).stdout
+    there = json.loads(copied)
+
+    assert SECRET in here["advice"][0]["edits"][0]["new"]
+    assert SECRET not in copied + all_in(kernel.runs)
+    assert [there[key] for key in ("cause", "why", "holders")] == [here[key] for key in ("cause", "why", "holders")]
+    assert [advice["id"] for advice in there["advice"]] == [advice["id"] for advice in here["advice"]]
+    assert there["advice"][0]["edits"] == []
 
 
-@pytest.mark.parametrize("kind", ALPHABETS)
-@pytest.mark.parametrize("form", ["connect('{}')", "!tool init {}", "go()  # mine is {}", "%%bash\nuse {}"])
-def test_a_random_key_is_masked_whatever_it_is_called(kind, form):
-    (alphabet, length), source = ALPHABETS[kind], random.Random(0)
-    keys = ["".join(source.choices(alphabet, k=length)) for _ in range(300)]
-    assert sum(key in mask_code(form.format(key)) for key in keys) <= 3
+def test_the_text_of_a_run_whose_folder_is_gone_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    gone, there = (tmp_path / f"20260101-000000-00000{number}" for number in range(2))
+    there.mkdir()
+    for folder in (gone, there):
+        private.keep(str(folder), {"line": SECRET})
+    monkeypatch.setattr(private, "ORPHAN_AFTER_S", -1)
+    private.remove_orphans(known_ids=[])
+    assert [private.read(folder.name) for folder in (gone, there)] == [{}, {"line": SECRET}]
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        "Wav2Vec2ForCTC.from_pretrained('facebook/wav2vec2-base-960h')",
-        "load('HuggingFaceTB/SmolLM2-135M-Instruct', 'Qwen/Qwen2.5-7B', 'tf_efficientnetv2_s.in21k_ft_in1k')",
-        "names = ['T5ForConditionalGeneration', 'Seq2SeqTrainingArguments', 'XLMRobertaForSequenceClassification']",
-        "read('/kaggle/input/jigsaw-multilingual-toxic-comment-classification/validation-processed-seqlen128.csv')",
-        "print(f'Epoch {epoch:03d}: {loss:.4f}', '%Y%m%d-%H%M%S', 'Conv2dNormActivation')",
-        "aB3xQ9zK7mW2pL5v = 1",
-        "!torchrun --nproc_per_node=2 train.py --output_dir runs/bert20240115 --token $HF_TOKEN",
-    ],
-)
-def test_names_of_models_files_and_variables_are_no_keys(code):
-    assert mask_code(code) == code
-
-
-@pytest.mark.parametrize("unit", ["a", "a1", "'", '"\\', "://a:", "--token ", "Aa1!", "/a+", "#", "!\\\n", '"""\n'])
-def test_hostile_text_keeps_its_lines(unit):
-    text = unit * 10_000
-    assert mask_code(text).count("\n") == mask(text).count("\n") == text.count("\n")
-
-
-@pytest.mark.parametrize(
-    ("command", "kept"),
-    [
-        (
-            "python -m deepspeed.launcher --nproc=2 a.py --name ann 5",
-            "python -m deepspeed.launcher --nproc a.py --name 5",
-        ),
-        ("python -c from multiprocessing.forkserver import main; main(3)", "python -c multiprocessing.forkserver"),
-        ("/bin/sh -c echo hunter2", "/bin/sh -c"),
-    ],
-)
-def test_a_command_line_is_saved_in_outline(command, kept):
-    assert outline(command).rpartition(" #")[0] == kept
-
-
-def test_a_program_in_a_random_folder_keeps_its_name():
-    assert mask("/tmp/tmp.WaXMyZ0TAG/venv/bin/python -c") == f"/tmp/tmp.{MASK}/venv/bin/python -c"
+@pytest.mark.parametrize("run_id", ["", "..", "../other", "20260101-../../-000000"])
+def test_a_strangers_trace_names_no_folder_in_the_home(run_id):
+    assert private.folder_of(run_id) is None
 
 
 @pytest.mark.parametrize(
@@ -156,13 +119,6 @@ def test_the_cells_that_make_or_change_what_a_cell_uses(cell, needed):
 def test_only_listed_environment_variables_are_kept():
     environment = {"PJRT_DEVICE": "TPU", "HF_TOKEN": SECRET, "HOME": "/home/ann", "PJRT_DEVICE_KEY": SECRET}
     assert allowed_environment(environment) == {"PJRT_DEVICE": "TPU"}
-
-
-def test_every_string_of_a_record_is_masked_on_writing():
-    text = f"hf_{SECRET}"
-    line = writer.encode({"k": "error", "message": text, "frames": [{"file": "a.py", "line": 1, "source": repr(text)}]})
-    assert SECRET.encode() not in line
-    assert parse(line).frames[0].source == repr(MASK)
 
 
 @pytest.mark.parametrize("code", ["\x1b[2J", "\x1b]0;title\x07", "\x1bc", "\x9b2J", "\x08", "\r", "\u202e", "\ud800"])

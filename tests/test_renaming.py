@@ -50,6 +50,9 @@ def renamed(value, names):
     match value:
         case r.Source() | r.Cell():
             value.text = in_code(value.text)
+        case r.Unblanked():
+            is_code = ("source ", "cell ", "line ")
+            value.texts = {key: in_code(text) if key.startswith(is_code) else text for key, text in value.texts.items()}
         case r.Frame(user=True):
             value.source, value.function = in_code(value.source), in_path(value.function)
         case r.Holder(kind="variable" | "local"):

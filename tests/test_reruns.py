@@ -1,7 +1,6 @@
 """After a death, the rerun says how its peak compares. No other run does."""
 
 import json
-
 from pathlib import Path
 
 import pytest
@@ -107,8 +106,9 @@ def test_a_command_may_differ_in_the_numbers_of_its_options(die, command, is_rer
 def test_a_run_that_completed_or_a_damaged_note_awaits_nothing(die):
     folder = die(ending="ok")
     assert not death_for(DIED)
+    private.create(folder)
     for content in ("{", "[]", "3", '{"kernel": "first"}'):
-        (folder / notes.AWAITS_RERUN).write_text(content)
+        Path(private.folder_of(folder.name), notes.AWAITS_RERUN).write_text(content)
         assert not death_for(DIED)
 
 

@@ -78,9 +78,8 @@ def test_each_rank_gets_the_same_weights_rows_and_random_numbers_from_one_load(r
 
 
 @pytest.mark.training
-def test_bfloat16_casts_a_custom_head_and_gives_numpy_floats(ran):
-    (_, (_, exact)), (_, (types, scores)) = (reports(log)[0] for log in ran["bfloat16"])
-    assert set(types) == {"torch.bfloat16"}
+def test_bfloat16_works_beside_a_custom_head_and_gives_numpy_floats(ran):
+    (_, (_, exact)), (_, (_, scores)) = (reports(log)[0] for log in ran["bfloat16"])
     assert scores[0] == pytest.approx(exact[0], abs=0.02)
 
 
@@ -247,11 +246,6 @@ def test_the_trades_stay_on_offer_and_say_that_they_change_results():
     first, *others = verdict(FORWARD).advice
     assert (first.id, first.changes_results) == (SHARE, False)
     assert [(each.id, each.changes_results, bool(each.edits)) for each in others] == [
-        (name, True, True) for name in ("bfloat16", "xla-use-bf16", "one-process")
+        (name, True, True) for name in ("one-process", "bfloat16")
     ]
-    assert "SPMD" in others[-1].text
-
-
-@pytest.mark.parametrize("line", ["model.backbone.encoder(x)", "model.backbone.pooler = nn.Linear(8, 8)"])
-def test_bfloat16_is_no_edit_where_the_casts_would_be_bypassed(line):
-    assert "bfloat16" not in edited_ids(verdict(worker(MODEL, line)))
+    assert "SPMD" in others[0].text

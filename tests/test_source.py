@@ -8,10 +8,10 @@ import pytest
 from harness import Kernel
 from IPython.core.inputtransformer2 import TransformerManager
 
+from nbguard.ipython_syntax import as_typed, logical_lines
 from nbguard.source import syntax
 from nbguard.source.calls import called, calls
 from nbguard.source.dependencies import cells_needed, cells_writing
-from nbguard.ipython_syntax import as_typed, logical_lines
 from nbguard.source.names import binds
 from nbguard.source.parser import parse
 from nbguard.source.parts import part_that_ran

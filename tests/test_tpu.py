@@ -2,18 +2,14 @@
 
 import ast
 import os
-import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
-from advising import advised, explained, applied, fix, ids, worded
+from advising import advised, applied, explained, fix, ids, worded
 from harness import script
 from recorded import timeline_of
 
-from nbguard.cli.explain import explain
 from nbguard.diagnosis.facts import Cause, Diagnosis, Outcome, Part, Wait, Waiting
 from nbguard.diagnosis.run import diagnose
 from nbguard.fixes.run_facts import MARGIN, RunFacts
@@ -255,19 +251,11 @@ def test_a_kernel_that_took_the_tpu_before_its_job_is_named():
     assert ids(verdict) == ["free-the-tpu"] and "jax.devices() takes it, in cell 1, line 2" in verdict.advice[0].text
 
 
-def test_another_process_that_has_the_tpu_is_named_and_can_be_stopped():
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
-        seen = r.System(t=0.5, tpu_users=[r.Neighbour(other.pid, "python3", GIB)])
-        records = [*host(), seen, *raised(BUSY)]
-        verdict = judge(timeline_of(records))
-        assert f"python3 (pid {other.pid}) has it" in verdict.headline
-        exec(verdict.advice[0].edits[0].new, {})
-        assert other.poll() is None  # it is younger than that run, so its number has been given out again
-
-        records[0].started = 4e9
-        stopper = [sys.executable, "-c", judge(timeline_of(records)).advice[0].edits[0].new]
-        with subprocess.Popen(stopper):
-            assert other.wait(60) == -signal.SIGTERM
+def test_another_process_that_has_the_tpu_is_named_and_left_running():
+    seen = r.System(t=0.5, tpu_users=[r.Neighbour(4242, "python3", GIB)])
+    verdict = judge(timeline_of([*host(), seen, *raised(BUSY)]))
+    assert "python3 (pid 4242) has it" in verdict.headline
+    assert ("PID 4242" in verdict.advice[0].text, verdict.advice[0].edits) == (True, [])
 
 
 def test_a_busy_tpu_in_a_log():
@@ -325,24 +313,24 @@ def test_no_count_of_ranks_is_advised_that_xla_refuses(pattern):
 
 
 @pytest.mark.parametrize(
-    ("traceback", "first"),
+    ("traceback", "remedy"),
     [
-        (f"RuntimeError: {HBM}", "recompute-activations"),
-        (f"RuntimeError: Bad StatusOr access: RESOURCE_EXHAUSTED: {HBM}", "recompute-activations"),
+        (f"RuntimeError: {HBM}", "checkpoint_module"),
+        (f"RuntimeError: Bad StatusOr access: RESOURCE_EXHAUSTED: {HBM}", "checkpoint_module"),
         (
             f'  File "/v/site-packages/torch_xla/core/xla_model.py", line 9, in f\nValueError: {HBM}',
-            "recompute-activations",
+            "checkpoint_module",
         ),
-        (f"jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: {HBM}", "recompute-activations"),
-        (f'  File "/v/site-packages/keras/src/a.py", line 9, in f\nXlaRuntimeError: {HBM}', "keras-remat"),
-        (f"ResourceExhaustedError: {HBM}", "tf-recompute"),
-        ("torch.OutOfMemoryError: CUDA out of memory on an H100 80GB HBM3 in /home/tpu/job", "recompute-activations"),
+        (f"jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: {HBM}", "jax.checkpoint"),
+        (f'  File "/v/site-packages/keras/src/a.py", line 9, in f\nXlaRuntimeError: {HBM}', "RematScope"),
+        (f"ResourceExhaustedError: {HBM}", "recompute_grad"),
+        ("torch.OutOfMemoryError: CUDA out of memory on an H100 80GB HBM3 in /home/tpu/job", "gradient_checkpointing"),
     ],
 )
-def test_a_log_gets_the_remedies_of_its_framework(traceback, first):
+def test_a_log_gets_the_remedies_of_its_framework(traceback, remedy):
     verdict = explained(traceback)
-    assert (verdict.cause, ids(verdict)[0]) == ("device-oom", first)
-    assert ("gradient_checkpointing" in everything_said(verdict)) == (first == "recompute-activations")
+    assert (verdict.cause, ids(verdict)[0]) == ("device-oom", "recompute-activations")
+    assert remedy in verdict.advice[0].text
 
 
 @pytest.mark.parametrize(

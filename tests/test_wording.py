@@ -8,11 +8,9 @@ from recorded import NAMES, verdict_of
 from test_report import KERNEL, job
 from test_report import save as save
 
+from nbguard.blanking.code import blank_code
 from nbguard.cli.explain import explain
-from nbguard.fixes.fix import Fix
-from nbguard.fixes.share_before_fork import ShareBeforeFork
 from nbguard.report.saved import open_report
-from nbguard.report.sentences.fixes.with_facts import words
 from nbguard.report.sentences.holders import contents
 from nbguard.trace import labels
 from nbguard.trace.records import Holder
@@ -35,21 +33,18 @@ def test_a_shell_line_is_quoted_as_typed(save, typed, ran, cell_is_saved):
     )
     error = {"k": "error", "t": 4, "pid": KERNEL + 1, "type": "OSError", "frames": [frame]}
     report = open_report(save([*records, error, {"k": "exit", "t": 4, "pid": KERNEL + 1, "code": 1}, end]))
-    assert report.where.source == report.verdict.stacks[0].frames[0].source == typed
+    assert report.to_dict()["where"]["source"] == typed
+    assert report.verdict.stacks[0].frames[0].source == blank_code(typed)
     assert "get_ipython" not in report.to_text() + report.to_html() + json.dumps(report.to_dict())
 
 
 def test_a_shell_line_in_a_log_is_quoted_as_typed(tmp_path):
     frame = "  File \"/tmp/ipykernel_7/1.py\", line 1, in <module>\n    get_ipython().system('sleep 1 &')\n"
     (tmp_path / "log").write_text(f"Traceback (most recent call last):\n{frame}OSError: not supported\n")
-    assert explain(str(tmp_path / "log")).where.source == "!sleep 1 &"
+    assert explain(str(tmp_path / "log")).real_source == "!sleep 1 &"
 
 
 def test_one_of_anything_is_singular():
-    share = ShareBeforeFork("share-before-fork", facts={"holder": "a"}, ranks=1, copy_bytes=0, device_is_host=False)
-    assert "the workers share" in words(share)[0]
-    assert "chunks of 1 row," in words(Fix("reduce-in-blocks", facts={"call": "a @ b", "rows": 1}))[0]
-    assert "chunks of 1,024 rows," in words(Fix("reduce-in-blocks", facts={"call": "a @ b", "rows": 1024}))[0]
     assert contents(Holder("a", 2048, "list", rows=1, parts={labels.VIEWS: 2048})) == "list of 1 view, pinning 2 KiB"
 
 

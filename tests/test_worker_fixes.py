@@ -68,11 +68,9 @@ def test_a_load_that_depends_on_the_worker_stays(code):
     assert "share-before-fork" not in edited_ids(on_tpu(code))
 
 
-def test_where_sharing_falls_short_it_is_also_offered_in_bfloat16():
-    alone, both, *_ = advised("per-rank-copy", XLA, {**ON_TPU, "env.PJRT_DEVICE": "CPU"}, limit_gib=4.5).advice
-    assert (alone.changes_results, both.changes_results) == (False, True)
-    assert both.predicted_peak_bytes < 4.5 * GIB < alone.predicted_peak_bytes
-    assert 'import os\nos.environ["XLA_USE_BF16"] = "1"\ndef build_shared_model' in applied(XLA, both)
+def test_sharing_that_falls_short_does_not_promise_to_fit():
+    verdict = advised("per-rank-copy", XLA, {**ON_TPU, "env.PJRT_DEVICE": "CPU"}, limit_gib=4.5)
+    assert fix(verdict, "share-before-fork").predicted_peak_bytes > 4.5 * GIB
 
 
 def test_spawned_workers_are_switched_to_fork():
@@ -86,20 +84,16 @@ def test_torchrun_ranks_have_no_fork_to_share_through():
     assert "share-before-fork" not in ids(on_tpu(XLA, start=None))
 
 
-def test_a_pool_shares_only_what_no_task_writes_or_draws_afresh():
-    assert "\nSHARED_TABLE = np.random" in applied(POOL, advised("per-rank-copy", POOL).advice[0])
-    for code in (POOL.replace("    return", "    table[n] = 0\n    return"), POOL.replace("rng(0)", "rng(n)")):
-        assert edited_ids(advised("per-rank-copy", code)) == ["fewer-workers"]
-    for source in ("np.random.default_rng()", "np.random"):
-        verdict = advised("per-rank-copy", POOL.replace("np.random.default_rng(0)", source))
-        assert all(advice.changes_results for advice in verdict.advice if advice.edits)
+def test_nothing_is_hoisted_out_of_a_pools_task():
+    assert edited_ids(advised("per-rank-copy", POOL)) == ["fewer-workers"]
 
 
 def test_a_copy_cut_short_by_the_death_predicts_nothing():
     holder = r.Holder("work().table", 900 * MIB, "ndarray", "local", detail="float64, 9 x 9")
-    partial = advised("per-rank-copy", POOL, holder=holder, each_bytes=900 * MIB)
+    code = POOL.partition("with ")[0] + "import torch.multiprocessing as mp\nmp.spawn(work, nprocs=4)"
+    partial = advised("per-rank-copy", code, holder=holder, each_bytes=900 * MIB)
     assert {advice.predicted_peak_bytes for advice in partial.advice} == {None}
-    whole = advised("per-rank-copy", POOL, holder=holder, each_bytes=900 * MIB, complete=True)
+    whole = advised("per-rank-copy", code, holder=holder, each_bytes=900 * MIB, complete=True)
     assert whole.advice[0].predicted_peak_bytes < 2 * GIB
 
 
@@ -115,35 +109,12 @@ def test_one_process_takes_the_sampler_along_or_makes_no_edit():
 def test_a_small_model_beside_a_large_table_is_not_halved():
     table = r.Holder("run().table", 900 * MIB, "ndarray", "local", detail="float64, 9 x 9")
     verdict = advised("per-rank-copy", XLA, {**ON_TPU, "model.bytes": 8 * MIB}, holder=table)
-    assert not {"bfloat16", "xla-use-bf16", "share-before-fork"} & set(edited_ids(verdict))
+    assert not {"bfloat16", "share-before-fork"} & set(edited_ids(verdict))
 
 
 @pytest.mark.parametrize(("version", "effect"), [("2.5.1", "is ignored"), ("2.8.0", "raises ValueError")])
 def test_what_nprocs_does_depends_on_torch_xla(version, effect):
     assert effect in " ".join(advised("per-rank-copy", XLA, {**ON_TPU, "version.torch_xla": version}).will_not_help)
-
-
-WRITES = POOL.replace("    table = np.random.default_rng(0).random((9, 9))", "    table[:] -= table.mean()")
-WRITES = WRITES.replace("def work", "table = np.ones(9)\ndef work")
-
-
-@pytest.mark.parametrize(("amount", "moved"), [("table.mean()", True), ("n", False), ("np.random.rand()", False)])
-def test_a_write_moves_before_the_fork_only_if_every_task_makes_it_alike(amount, moved):
-    code, table = WRITES.replace("table.mean()", amount), r.Holder("table", 900 * MIB, "ndarray", detail="float64, 9")
-    advice = fix(advised("copy-on-write", code, holder=table, copied=True), "write-before-fork")
-    assert (bool(advice.edits), advice.changes_results) == (moved, True)
-    assert not moved or "\ntable[:] -= table.mean()\nwith " in applied(code, advice)
-
-
-@pytest.mark.parametrize(("use", "packed"), [("len(rows)", True), ("rows.sort()", False), ("rows + more", False)])
-def test_a_list_is_packed_only_if_it_is_read_as_a_sequence(use, packed):
-    code = f"rows = [str(n) for n in range(9)]\ndef work(n):\n    return rows[n]  # here\n{use}"
-    holder = r.Holder("rows", 900 * MIB, "list", rows=9, item_type="str")
-    verdict = advised("copy-on-write", code, holder=holder, copied=True)
-    assert ("pack-list" in edited_ids(verdict)) == packed
-    if packed:
-        exec(applied(code, verdict.advice[0]), names := {})
-        assert (list(names["rows"]), names["rows"][-2:]) == (list("012345678"), ["7", "8"])
 
 
 def test_the_holes_that_each_ranks_tokenizer_leaves_are_part_of_its_copy():
@@ -153,7 +124,7 @@ def test_the_holes_that_each_ranks_tokenizer_leaves_are_part_of_its_copy():
 
 
 def test_holes_in_workers_are_not_trimmed_in_their_parent():
-    assert edited_ids(advised("freed-heap", POOL + "  # running")) == ["share-before-fork"]
+    assert edited_ids(advised("freed-heap", POOL + "  # running")) == ["fewer-workers"]
     code = POOL.replace("    table = np.random.default_rng(0)", "    for _ in range(9):\n        table = rng(n)")
     trimmed = applied(code, fix(advised("freed-heap", code + "  # running"), "trim-heap"))
     assert re.search(r"for _ in range\(9\):\n(.*\n)? +ctypes.*malloc_trim\(0\)\n +table", trimmed)

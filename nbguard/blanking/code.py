@@ -10,10 +10,12 @@ from . import BLANK
 from .commands import blank_command
 from .known_words import KNOWN_STRINGS
 
+MAX_NESTING = 5  # of strings in the fields of f-strings
 IsHarmless = Callable[[str], bool]  # of a literal or a comment, as it is written
 
 _STRING_START = r"""(?P<prefix>(?<!\w)[rRbBuUfFtT]{1,2})?(?P<quote>'''|\"\"\"|'|")"""
-_MAGIC = r"(?P<before>^[ \t]*|(?<![=!<>])=[ \t]*)(?P<magic>(?:!(?!=)|%(?=[%A-Za-z_])|(?<!.)[,;/](?=\w))(?:.*\\\n)*.*)"
+_ESCAPE = r"!(?!=)|%(?=%|[A-Za-z_]\w*(?!\S))|(?<!.)[,;/](?=\w)"
+_MAGIC = rf"(?P<before>^[ \t]*|(?<![=!<>])=[ \t]*)(?P<magic>(?:{_ESCAPE})(?:.*\\\n)*.*)"
 _TOKEN = re.compile(rf"(?P<comment>#.*)|{_STRING_START}|{_MAGIC}", re.MULTILINE)
 _IN_FIELD = re.compile(rf"{_STRING_START}|[][(){{}}:#]|![rsa](?=[:}}])")
 _CELL_MAGIC = re.compile(r"(\s*)%%(\w+)(.*)")
@@ -80,11 +82,12 @@ def _blank_magic(line: str) -> str:
     return escape + blank_command(line[len(escape) :]) + " \\\n" * line.count("\n")
 
 
-def _read_string(text: str, start: re.Match[str]) -> tuple[str, int]:
+def _read_string(text: str, start: re.Match[str], nesting: int = 0) -> tuple[str, int]:
     """The blanked literal, and where it ends. An f-string keeps the code of its fields."""
     prefix, quote = start["prefix"] or "", start["quote"]
-    ends = [re.escape(quote), r"\\[^{]", *([r"\n"] if len(quote) == 1 else [])]
-    stop = re.compile("|".join([*ends, r"\{\{?"] if set(prefix.lower()) & {"f", "t"} else ends))
+    ends = [re.escape(quote), r"\\N\{[\w -]*\}", r"\\[^{]", *([r"\n"] if len(quote) == 1 else [])]
+    has_fields = set(prefix.lower()) & {"f", "t"} and nesting < MAX_NESTING
+    stop = re.compile("|".join([*ends, r"\{\{?"] if has_fields else ends))
     fields, at, closing = [], start.end(), ""
     while not closing:
         found = stop.search(text, at)
@@ -93,22 +96,23 @@ def _read_string(text: str, start: re.Match[str]) -> tuple[str, int]:
             break
         at, closing = found.end(), quote if found[0] == quote else ""
         if found[0] == "{":
-            code, at = _read_field(text, at, quote)
+            code, at = _read_field(text, at, nesting)
             fields.append(f"{{{code}}}" if code.strip() else "")
     body = text[start.end() : at - len(closing)]
     if body in KNOWN_STRINGS or not body:
         return text[start.start() : at], at
     line_ends = ("\n" if len(quote) == 3 else "\\\n") * body.count("\n")
+    prefix = prefix.strip("bB")  # a bytes literal may hold only ASCII, and blanked code must still parse
     return f"{prefix}{quote}{BLANK}{''.join(fields)}{line_ends}{closing}", at
 
 
-def _read_field(text: str, at: int, quote: str) -> tuple[str, int]:
+def _read_field(text: str, at: int, nesting: int) -> tuple[str, int]:
     """The expression of an f-string's field on one line, and where it ends. What follows it counts as text again."""
     code, depth = "", 0
-    while (token := _IN_FIELD.search(text, at)) and (len(quote) == 3 or "\n" not in text[at : token.start()]):
+    while token := _IN_FIELD.search(text, at):
         code += text[at : token.start()]
         if token["quote"]:
-            inner, at = _read_string(text, token)
+            inner, at = _read_string(text, token, nesting + 1)
             code += inner.replace("\\\n", "")
         elif token[0] == "#" or (depth == 0 and token[0][0] in ")]}:!"):
             return _blank_prose(" ".join(code.split())), token.start()

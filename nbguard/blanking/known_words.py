@@ -56,10 +56,9 @@ pos possible ran re recent request response result rt run s save sending sent sm
 that the there to too type u unknown use used using vs was were what when while whilst with your zero
 """)
 
-# A number stays only after one of these, or before one of the next.
+# A long number stays only after one of these, or before one of the next.
 BEFORE_A_NUMBER = _words("""
-accel after alloc allocate allocating allocation code cpu cuda default detected devices errno exitcode expected got
-mmap nprocs pid process rank received reserve returncode s signal size status task tasks vfio waiting
+alloc allocate allocating allocation code exceeded job mmap of pid process rank reserve s size step task tasks waiting
 """)
 AFTER_A_NUMBER = _words("""
 aborted b bus bytes eib free gb gib kb kib killed mb mib ms pib seconds segfault segmentation terminated tib

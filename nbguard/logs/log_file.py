@@ -13,8 +13,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from ..errors import NbguardError
+from ..mentions import MAX_LINE_CHARS
 from ..trace.privacy import printable
-from .messages import MAX_LINE_CHARS, MessageReader
+from .messages import MessageReader
 from .notebook_outputs import cell_outputs
 from .web_page import is_page, page_text, without_tags
 

@@ -6,25 +6,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from .. import mentions
 from ..trace.records import Frame
-from . import mentions
 from .phrases import ENDINGS, Phrase, PhraseTable, Weight, signal_named
 
-MAX_LINE_CHARS = 2000
 MAX_CLUES = 200
 TRACEBACK_LINES = 12  # from a traceback's last frame to its message, with other ranks' lines between
 # A job that prints this many ordinary lines after an error has survived it, or is a later run in the same log.
 QUIET_LINES = 300
 
-_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,32}[A-Za-z]")
-_PREFIX = re.compile(
-    r"(?:[\s>`|]|[-*] |\d+: |\[(?:rank|default)? ?\d+\]:?|\[\d+,\d+\]<std\w+>:|\(\w+ pid=\d+[^)]{0,40}\)"
-    r"|[a-z][\w.-]{0,60}\d(?:: | +\|)|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?|[\d.]+s\s+\d+\s|E {3}){0,40}"
-)
-_CODE = re.compile(
-    r"(?:-*> ?)?(?:\d+ +)?(?:raise |except[ :]|if |elif |assert |print\(|import |from \S+ import|# |f?\""
-    r"|(?:log|logger|logging|warnings)\.\w+\()"
-)
 _EXCEPTION = re.compile(
     r"(?:^|: +|\] ?|what\(\): +)(?:\w+\.){0,8}(?:[A-Z]\w{0,60}(?:Error|Exception)|Exception|StopIteration)(?:: |:?$)"
     r"|^(?:\w+\.){1,8}(?:errors?|exceptions?)\.[A-Z]\w+: "
@@ -117,7 +107,7 @@ class MessageReader:
 
     def read(self, line: str, number: int) -> bool:
         """Returns whether the line told anything."""
-        return self._read(*without_prefix(line), number)
+        return self._read(*mentions.without_prefix(line), number)
 
     def _read(self, prefix: str, body: str, number: int) -> bool:
         line = prefix + body
@@ -169,7 +159,7 @@ class MessageReader:
         elif lower.startswith("keyboardinterrupt"):
             self.interrupted = True
         else:
-            return bool(_CODE.match(body)) and not lower.startswith('"')
+            return mentions.is_code(body)
         return True
 
     def _keep(self, clue: Clue, frame: Frame | None) -> None:
@@ -199,15 +189,6 @@ class MessageReader:
     def clues(self) -> list[Clue]:
         """The lines that say why a run failed, most telling first."""
         return ranked(self._clues.values())
-
-
-def without_prefix(line: str) -> tuple[str, str]:
-    """What launchers, log collectors and quoting put before a line, and the line without colours."""
-    if len(line) > MAX_LINE_CHARS:
-        line = f"{line[: MAX_LINE_CHARS // 2]} ... {line[-MAX_LINE_CHARS // 2 :]}"
-    line = _COLOUR.sub("", line).replace("\xa0", " ").rstrip("`| \t\r\n")
-    end = prefix.end() if (prefix := _PREFIX.match(line)) else 0
-    return line[:end], line[end:]
 
 
 def ranked(found: Iterable[Clue]) -> list[Clue]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from ..mentions import without_prefix
 from ..trace.records import Frame
 from . import offload_settings, run_marks
-from .messages import MAX_CLUES, Clue, MessageReader, ranked, without_prefix
+from .messages import MAX_CLUES, Clue, MessageReader, ranked
 from .offload_settings import OffloadSettings
 from .phrases import PhraseTable, Weight
 from .run_marks import Mark

@@ -20,7 +20,7 @@ class RealText:
         self._texts = {**timeline.unblanked, **private.read(timeline.header.id)}
 
     def of(self, record: r.Record, field: str) -> str:
-        key = text_key(field, record.t, getattr(record, "file", ""))
+        key = text_key(type(record).__name__.lower(), field, record.t, getattr(record, "file", ""))
         return printable(self._texts.get(key, getattr(record, field) or ""))
 
     @property
@@ -44,4 +44,4 @@ class RealText:
             lines = as_typed(self.of(source, "text")).split("\n")
             if 0 < number <= len(lines) and source.text != self.of(source, "text"):
                 return lines[number - 1].strip()
-        return printable(self._texts.get(line_key(file, number), blanked))
+        return as_typed(printable(self._texts.get(line_key(file, number), blanked)))

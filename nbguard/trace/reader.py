@@ -115,6 +115,7 @@ class TraceReader:
         self.path = path
         self.damaged_lines = 0
         self._last_line = b""
+        self._unread: list[bytes] = []  # the text that an upgrade took out of the header
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
@@ -136,7 +137,8 @@ class TraceReader:
             version = json.loads(line)["format"]
             if type(version) is int and version > FORMAT:
                 raise NbguardError(f"{self.path} has format {version}, newer than this release reads. Upgrade nbguard")
-            if isinstance(header := parse(upgraded(line)[-1] if version != FORMAT else line), Header):
+            *self._unread, line = upgraded(line) if version != FORMAT else [line]
+            if isinstance(header := parse(line), Header):
                 return header
         except (ValueError, TypeError, KeyError, RecursionError):
             pass
@@ -154,6 +156,8 @@ class TraceReader:
 
     def read(self) -> Iterator[Record]:
         """Yield the records added since the last call. A last line without its newline is left for the next."""
+        while self._unread:
+            yield from filter(None, [parse(self._unread.pop())])
         replaced = self._was_replaced()
         yield from self._drain()
         if replaced:

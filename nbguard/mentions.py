@@ -1,4 +1,7 @@
-"""Tells a line that reports a failure from one that only speaks of it. All of these see it in lower case."""
+"""Tells a line that reports a failure from one that only speaks of it.
+
+Apart from `without_prefix` and `is_code`, these functions see the line in lower case.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,23 @@ import re
 from collections.abc import Callable
 from functools import cache
 
+MAX_LINE_CHARS = 2000
+
 
 def _pattern(regex: str) -> Callable[[], re.Pattern[str]]:
     """Compiled when first used: every kernel that loads the extension imports these, and they take 6 ms."""
     return cache(lambda: re.compile(regex))
 
 
+_COLOUR = _pattern(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,32}[A-Za-z]")
+_PREFIX = _pattern(
+    r"(?:[\s>`|]|[-*] |\d+: |\[(?:rank|default)? ?\d+\]:?|\[\d+,\d+\]<std\w+>:|\(\w+ pid=\d+[^)]{0,40}\)"
+    r"|[a-z][\w.-]{0,60}\d(?:: | +\|)|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?|[\d.]+s\s+\d+\s|E {3}){0,40}"
+)
+_CODE = _pattern(
+    r"(?:-*> ?)?(?:\d+ +)?(?:raise |except[ :]|if |elif |assert |print\(|import |from \S+ import|# |f?\""
+    r"|(?:log|logger|logging|warnings)\.\w+\()"
+)
 _SURVIVED = _pattern(
     r"\w+warning: |\b(?:retrying|retry with|skipping (?:\w+ )?(?:batch|step)|falling back|attempting to recover)"
     r"|(?:reducing|halving|decreasing) (?:the )?batch|not a failure|\b(?:no|0) oom|to (?:avoid|prevent) (?:\w+ )?o"
@@ -43,6 +57,20 @@ _GLOG_WARNING = _pattern(r"\d: w \w+/|^w\d{4} ")
 _RAISED = _pattern(r"\w(?:error|exception)(?::|\()")
 _FAILED = _pattern(r"(?:error|exception|failed|fatal)\b")
 _MILD = _pattern(r"\b(?:warning|info|debug)\b\W")
+
+
+def without_prefix(line: str) -> tuple[str, str]:
+    """What launchers, log collectors and quoting put before a line, and the line without colours."""
+    if len(line) > MAX_LINE_CHARS:
+        line = f"{line[: MAX_LINE_CHARS // 2]} ... {line[-MAX_LINE_CHARS // 2 :]}"
+    line = _COLOUR().sub("", line).replace("\xa0", " ").rstrip("`| \t\r\n")
+    end = prefix.end() if (prefix := _PREFIX().match(line)) else 0
+    return line[:end], line[end:]
+
+
+def is_code(body: str) -> bool:
+    """As a traceback quotes it."""
+    return _CODE().match(body) is not None and not body.startswith('"')
 
 
 def stated_part(line: str) -> str:
