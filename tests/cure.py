@@ -24,7 +24,7 @@ _SAVE = "import numpy; numpy.save('same.npy', numpy.asarray({}, float))"
 def run_all(kernel, cells):
     for cell in cells:
         result = kernel.run(cell)
-        assert result.ended == "ok", (cell, result)
+        assert result.ended == "ok", (cell, *result.errors)
 
 
 def unedited_result(folder, case):

@@ -11,6 +11,7 @@ from .effects import draws_random
 from .program import Program
 
 _KEEP_ROWS = ("zip", "list", "tuple", "stack", "array", "asarray", "tensor")
+_MAY_VARY = r".*\.(?:get|findall|loads)|builtins\.(?:max|min)"  # None or a value; no item or some; 0 or 0.5
 _PER_ROW = r"(?:Tokenizer|Processor|Extractor)\w*(?:\.from_pretrained)?\(\)"
 
 
@@ -74,5 +75,5 @@ def has_uniform_types(program: Program, function: Code[ast.expr]) -> bool:
     chooses = any(
         isinstance(node, ast.If | ast.IfExp | ast.BoolOp | ast.Try) or getattr(node, "ifs", 0) for node in nodes
     )
-    may_be_empty = any(body.calls("get|findall|loads|max|min") for body in bodies)
-    return any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes) and not (chooses or may_be_empty)
+    may_vary = any(program.calls(_MAY_VARY, body) for body in bodies)
+    return any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes) and not (chooses or may_vary)

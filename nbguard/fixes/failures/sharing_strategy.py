@@ -18,7 +18,9 @@ from .resources import may_have_loaders
     text="Share tensors by file name: by default each one that a worker sends holds a descriptor while it lives.",
     cost="A killed run can leave files in /dev/shm.",
     example='import torch.multiprocessing\ntorch.multiprocessing.set_sharing_strategy("file_system")',
-    examples=[Examples(is_log=True, edits={"OSError: [Errno 24] Too many open files": '("file_system")'})],
+    examples=[
+        Examples(cause=Cause.TOO_MANY_FILES, pattern=None, edits={"DataLoader(rows, num_workers=2)": '"file_system"'})
+    ],
 )
 def sharing_strategy(run: RunFacts) -> Fix | None:
     return Fix(run_first=True) if may_have_loaders(run) and not run.program.has("set_sharing_strategy") else None
