@@ -68,7 +68,10 @@ def advised(
             keeper = Keeper(holder, processes, size_bytes, size_bytes, holder.rows * grows if grows else 0)
             keeper.copied, keeper.growing = copied, grows
             why.confidence, why.keepers, why.leading = WhyConfidence.MEASURED, [keeper], [keeper]
-        return worded(timeline, Diagnosis(Outcome.FAILED, Cause(cause), pattern, where, findings=findings, why=why, message=message))
+        return worded(
+            timeline,
+            Diagnosis(Outcome.FAILED, Cause(cause), pattern, where, findings=findings, why=why, message=message),
+        )
 
 
 def explained(log):

@@ -41,7 +41,7 @@ def slow():
 
 def need(*modules):
     for module in modules:
-        if importlib.util.find_spec(module) is None:
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
             unavailable(f"{module} is not installed")
 
 

@@ -66,7 +66,10 @@ def test_no_secret_stays_in_code_and_each_line_keeps_its_number(forms, secret):
 @pytest.mark.parametrize(
     ("code", "kept"),
     [
-        ("model = Auto.from_pretrained('team/bert', token=key)  # mine", "model = Auto.from_pretrained('…', token=key)  # …"),
+        (
+            "model = Auto.from_pretrained('team/bert', token=key)  # mine",
+            "model = Auto.from_pretrained('…', token=key)  # …",
+        ),
         ("print(f'loss {loss:.3f} of {len(rows)}')", "print(f'…{loss}{len(rows)}')"),
         ("xmp.spawn(run, start_method='fork')", "xmp.spawn(run, start_method='fork')"),
         ("x = a != b % c", "x = a != b % c"),
@@ -100,7 +103,10 @@ def test_hostile_text_keeps_its_lines(unit):
 @pytest.mark.parametrize(
     ("command", "kept"),
     [
-        ("python -m deepspeed.launcher --num_gpus=2 a.py --name ann 5", "python -m deepspeed.launcher --num_gpus=2 a.py --name …"),
+        (
+            "python -m deepspeed.launcher --num_gpus=2 a.py --name ann 5",
+            "python -m deepspeed.launcher --num_gpus=2 a.py --name …",
+        ),
         ("python -c from multiprocessing.forkserver import main; main(3)", "python -c multiprocessing.forkserver"),
         ("/bin/sh -c echo hunter2", "/bin/sh -c …"),
         ("KEY=hunter2 python train.py", "… train.py"),

@@ -1,5 +1,8 @@
 """Real Jupyter front ends in Chromium, with a kernel that Linux really kills."""
 
+import subprocess
+import sys
+
 import pytest
 from browsers import (
     add_cell,
@@ -9,6 +12,7 @@ from browsers import (
     jupyter,
     output_of,
     run_cell,
+    save,
     save_and_reload,
     sources,
     wait_until_idle,
@@ -99,10 +103,10 @@ KEEPS_VIEWS = [
     "%load_ext nbguard",
     "import time\nimport numpy as np",
     """%%guard
-key = "kQzXv8Lm2RtYw9BnPc4DfGhJ7sWeUa1Zox"
-firsts = []
+SCALE = 1.0
+firsts, key = [], "Sunflower"  # not Moonflower
 for step in range(150):
-    hidden = np.full((512, 1024), step, "float64")
+    hidden = np.full((512, 1024), step * SCALE, "float64")
     firsts.append(hidden[0])
     time.sleep(0.02)
 print("total", int(np.sum(firsts)))""",
@@ -110,9 +114,9 @@ print("total", int(np.sum(firsts)))""",
 
 
 @pytest.mark.oom
-def test_after_the_kernel_died_the_offered_cell_runs_to_the_end(tmp_path, page):
+def test_the_offered_cell_has_the_users_later_edit_and_an_export_has_no_secret(tmp_path, page):
     need("numpy")
-    with jupyter(tmp_path, "jupyterlab", KEEPS_VIEWS, 400) as address:
+    with jupyter(tmp_path, "jupyterlab", KEEPS_VIEWS, 400, base_url="/Cornflower/") as address:
         page.goto(address)
         wait_until_idle(page)
         command(page, "notebook:run-all-cells")
@@ -120,18 +124,28 @@ def test_after_the_kernel_died_the_offered_cell_runs_to_the_end(tmp_path, page):
         wait_until_idle(page)
 
         run_cell(page, 0).get_by_text("%guard fix").first.wait_for()
+        edit = "source => jupyterapp.shell.currentWidget.model.sharedModel.cells[2].setSource(source)"
+        page.evaluate(edit, KEEPS_VIEWS[2].replace("SCALE = 1.0", "SCALE = 2.0"))
+        save(page)
         before, asks = sources(page), add_cell(page, "%guard fix")
         run_cell(page, asks).get_by_text("run the cells above cell 3 again").wait_for()
         *untouched, offered = sources(page)
         assert untouched == [*before, "%guard fix"]
-        assert offered.split("\n")[:2] == KEEPS_VIEWS[2].split("\n")[:2]  # the magic, and the key that the trace masks
+        assert offered == before[2].replace("hidden[0]", "hidden[0].copy()")
         run_cell(page, asks).get_by_text("was added below this one").wait_for()
         assert len(sources(page)) == asks + 2
 
         run_cell(page, 1)
         output = run_cell(page, asks + 1)
-        output.get_by_text(f"total {sum(range(150)) * 1024}").wait_for()
+        output.get_by_text(f"total {sum(range(150)) * 2048}").wait_for()
         output.get_by_text("The run that died reached the limit of 400 MiB").wait_for()
+        save(page)
+
+    export = [sys.executable, "-m", "nbconvert", "--to=html", "--no-input", "--stdout", tmp_path / "root/train.ipynb"]
+    exported = subprocess.run(export, capture_output=True, text=True, check=True).stdout
+    published = [path.read_text() for path in (tmp_path / "root" / "runs").glob("*/*")]
+    assert "hidden[0].copy()" in exported
+    assert [text for text in (exported, *published) if "flower" in text] == []
 
 
 EACH_BUILDS_A_TABLE = [

@@ -153,7 +153,6 @@ def test_the_renamed_notebook_gets_the_death_and_the_new_untitled_does_not(lab):
 
     lab.open("views.ipynb")  # with a new kernel
     lab.run("%load_ext nbguard").get_by_text("ran out of host RAM").first.wait_for()
-    lab.run("get_ipython().history_manager.search = lambda *_, **__: []")  # now only the file has the masked key
     lab.run("%guard fix").get_by_text("Run the new cell below").first.wait_for()
     offered = json.loads(lab.page.evaluate(f"{PANEL}.model.toString()"))["cells"][-1]["source"]
     assert offered.split("\n")[:4] == KEEPS_VIEWS.split("\n")[:4]

@@ -1,10 +1,12 @@
 """Whatever `%guard list` shows finds its run, and `compare` picks the two that were meant."""
 
 import itertools
+import json
 import re
 import shlex
 
 import pytest
+from harness import nbguard as nbguard_command
 from test_report import job
 from test_report import save as save
 
@@ -112,3 +114,11 @@ def test_a_run_past_its_limit_is_not_close_to_it(run):
     assert "(182%)" in (text := str(compare_named("")))
     assert text.startswith("Both runs completed, though over the limit")
     assert nbguard.load().headline == "Completed, but over the limit of host RAM"
+
+
+def test_a_command_is_found_with_the_arguments_that_are_not_listed(tmp_path):
+    for rate in ("1", "2"):
+        nbguard_command("run", "--", "true", "--rate", rate, cwd=tmp_path)
+    ids = [json.loads(nbguard_command("report", f"true --rate {n}", "--json", cwd=tmp_path).stdout)["id"] for n in "12"]
+    assert ids[0] != ids[1]
+    assert nbguard_command("list", cwd=tmp_path).stdout.count("true --rate …") == 2

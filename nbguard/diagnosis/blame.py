@@ -31,6 +31,7 @@ class Site:
     phase: str | None
     bytes: int = 0
     visits: int = 0
+    rises_seen_after: int = 0  # those that a sample found while a later line was waiting
     read_bytes: int = 0
     first_s: float = 0.0
     last_s: float = 0.0
@@ -176,6 +177,8 @@ def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -
             site = site_for(working_line(timeline, frame), growth.phase, growth.t)
             site.bytes += growth.bytes
             site.visits += growth.visits
+            if growth.bytes > 0 and site.frame != frame:
+                site.rises_seen_after += 1
             site.read_bytes += growth.read_bytes
     freed_bytes = -sum(site.bytes for site in sites.values() if site.bytes < 0)
     # One line often frees what another made. Take it from the lines that keep nothing, then from all.

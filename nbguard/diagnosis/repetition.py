@@ -54,5 +54,6 @@ def _leaks(climb: Climb, grower: Grower, site: Site, has_peers: bool) -> bool:
     if trend and site.last_s > trend.since_s + 0.5 and trend.bytes >= site.bytes / 3:
         return True
     # Too fast to show a trend, or too uneven.
-    repeated = is_kept_each_pass(timeline, site) or (site.visits >= 5 and site.last_s - site.first_s > 1)
+    passes = site.visits or (site.rises_seen_after if in_loop else 0)  # before Python 3.12, no visit is counted
+    repeated = is_kept_each_pass(timeline, site) or (passes >= 5 and site.last_s - site.first_s > 1)
     return (repeated or (kept and not has_peers)) and (not grower.has_levelled or doing == TRAINING)

@@ -64,7 +64,9 @@ class Offers:
         if all(stop.rewritten is not None for stop in stops if stop.change):
             self._deliver(past, [stop for stop in stops if stop.change], saved, failed_at)
         in_terminal = host.kernel_of(self._shell) is None
-        return FixPage(fix, stops, header.root != os.getpid(), in_terminal, _basis(stops, path if saved else None, failed_at))
+        return FixPage(
+            fix, stops, header.root != os.getpid(), in_terminal, _basis(stops, path if saved else None, failed_at)
+        )
 
     def _deliver(self, past: PastOffers, stops: list[Stop], saved: list[str], failed_at: float) -> None:
         for stop in stops:

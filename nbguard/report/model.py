@@ -39,7 +39,18 @@ def _pick(value: object, *names: str) -> dict[str, Any] | None:
 
 
 def _advice_keys(advice: Advice) -> dict[str, Any]:
-    keys = "id", "text", "code", "saves_bytes", "predicted_peak_bytes", "cost", "replaces", "instead_of", "place", "changes_results"
+    keys = (
+        "id",
+        "text",
+        "code",
+        "saves_bytes",
+        "predicted_peak_bytes",
+        "cost",
+        "replaces",
+        "instead_of",
+        "place",
+        "changes_results",
+    )
     edits = [_pick(edit, "old", "new") for edit in advice.edits]
     return {**{key: getattr(advice, key) for key in keys}, "edits": edits}
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from ..blanking.records import text_key
 from ..errors import NbguardError
 from . import folders, machine, private
 from .folders import KEEP_BYTES, KEEP_RUNS
@@ -53,6 +54,12 @@ class SavedRun:
     @property
     def given_name(self) -> str:
         return _one_line(self.header.name or self.header.command or "")
+
+    @property
+    def typed_command(self) -> str:
+        """With its arguments, where the private folder has them."""
+        texts = private.read(self.header.id) if self.header.command else {}
+        return _one_line(texts.get(text_key("header", "command", self.header.t), ""))
 
     @property
     def name(self) -> str:
@@ -136,7 +143,9 @@ def matching(text: str, runs: Sequence[SavedRun]) -> list[SavedRun]:
     if at_path := _in_folder(text):
         return [at_path]
     words = _one_line(text)
-    if named := [run for run in runs if text == run.header.job or (words and words == run.given_name)]:
+    if named := [
+        run for run in runs if text == run.header.job or (words and words in (run.given_name, run.typed_command))
+    ]:
         return named
     if os.path.exists(text) and not os.path.isdir(text):
         return [SavedRun.open(Path(text))]

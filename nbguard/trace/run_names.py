@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from ..blanking.commands import blank_command
 from ..errors import NbguardError
 from . import catalog, folders
 from .catalog import SavedRun
@@ -29,7 +28,6 @@ def _readings(typed: str) -> Iterator[str]:
             yield " ".join(shlex.split(text))
         if len(text) > 1 and text[0] == text[-1] in "'\"":
             yield text[1:-1]
-    yield blank_command(typed)  # a command is saved without its arguments
 
 
 def known_name(typed: str, runs: Sequence[SavedRun]) -> str | None:

@@ -46,7 +46,9 @@ def _made_dense(run: RunFacts) -> Fix | None:
             changes += maker.swap(f"{maker.text}.sparse.from_spmatrix")
         elif getattr(outer.node, "attr", "") in ("sum", "mean") and is_called(outer):
             total = outer.parent
-            changes = total.swap(f"np.ravel({total.rewritten(changes)})")  # a sparse matrix gives its totals as a matrix
+            changes = total.swap(
+                f"np.ravel({total.rewritten(changes)})"
+            )  # a sparse matrix gives its totals as a matrix
         return as_example(call, changes, facts, size_bytes)
     for callee, how in _DENSE.items():
         if (found := making(run, callee)) and not any(map(pairs_rows, found[0].under(ast.expr))):
@@ -89,7 +91,9 @@ def _pads_strings(run: RunFacts) -> Fix | None:
     call, size_bytes = found
     given = call.at(call.node.args[0])
     holder = sized(run, given)
-    is_a_list = holder.type == "list" if holder else isinstance(run.program.value_of(given).node, ast.List | ast.ListComp)
+    is_a_list = (
+        holder.type == "list" if holder else isinstance(run.program.value_of(given).node, ast.List | ast.ListComp)
+    )
     is_small = is_a_list and not (holder and holder.item_type) and run.rest_bytes < size_bytes / 2
     if call.node.keywords or not (is_small or run.printed(r"data type <U\d")) or _copies_windows(run):
         return None

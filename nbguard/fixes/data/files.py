@@ -91,8 +91,12 @@ def _joined_items(run: RunFacts) -> Fix | None:
         given = join.at(join.node.args[0]) if join.node.args else join
         items, holder = program.value_of(given), sized(run, given)
         is_listed = isinstance(items.node, ast.ListComp)
-        is_being_made = is_listed and items.statement in run.active and not (run.holder and run.holder.kind == "variable")
-        is_large = holder.type == "list" and holder.item_type if holder else is_listed and run.rest_bytes > run.finding.bytes
+        is_being_made = (
+            is_listed and items.statement in run.active and not (run.holder and run.holder.kind == "variable")
+        )
+        is_large = (
+            holder.type == "list" and holder.item_type if holder else is_listed and run.rest_bytes > run.finding.bytes
+        )
         grows = join.loops and any(part.text == result_name(run, join) for part in given.under(ast.Name))
         if not (is_being_made or (run.blamed == join.statement and (is_large or grows))):
             continue
@@ -121,7 +125,9 @@ def _kept_arrays(run: RunFacts) -> Fix | None:
     if holder.item_type not in _EACH_IN_A_FILE or holder.item_bytes < MIB or holder.graph or run.keeper.copied:
         return None
     name = store.container.text
-    example = _EACH_IN_A_FILE[holder.item_type].format(name=name, file=_file_name(store.container.shown), item=store.value.text)
+    example = _EACH_IN_A_FILE[holder.item_type].format(
+        name=name, file=_file_name(store.container.shown), item=store.value.text
+    )
     more = " Each item has a file of its own, and each of NumPy's keeps a descriptor open."
     return Fix(
         {"made": holder.name, "more": more}, example=example, instead_of=store.statement, saves_bytes=run.held_bytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...diagnosis.facts import Cause
+from ...trace.records import Birth, Identity
 from ..examples import Examples
 from ..rule import Fix, Rank, Rule, Safety
 from ..run_facts import RunFacts
@@ -19,7 +20,12 @@ from .resources import may_have_loaders
     cost="A killed run can leave files in /dev/shm.",
     example='import torch.multiprocessing\ntorch.multiprocessing.set_sharing_strategy("file_system")',
     examples=[
-        Examples(cause=Cause.TOO_MANY_FILES, pattern=None, edits={"DataLoader(rows, num_workers=2)": '"file_system"'})
+        Examples(
+            cause=Cause.TOO_MANY_FILES,
+            pattern=None,
+            records=[Birth(pid=2, ppid=1), Identity(pid=2, role="loader")],
+            edits={"DataLoader(rows, num_workers=2)": '("file_system")'},
+        )
     ],
 )
 def sharing_strategy(run: RunFacts) -> Fix | None:

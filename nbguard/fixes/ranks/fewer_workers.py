@@ -98,7 +98,9 @@ def _pools(run: RunFacts) -> list[tuple[Code[ast.Call], str, int | None]]:
     pools = []
     for call in dict.fromkeys([*under_way(run, ".*"), *feeding(run, r"\w+")]):
         for callee, (name, position) in _COUNTS.items():
-            if re.fullmatch(callee, run.program.callee(call)) and (name in ("processes", "max_workers") or call.argument(name, position)):
+            if re.fullmatch(callee, run.program.callee(call)) and (
+                name in ("processes", "max_workers") or call.argument(name, position)
+            ):
                 pools.append((call, name, position))
     outer = [pool for pool in pools if "sklearn" not in run.program.callee(pool[0])]
     return outer or pools[:1]
