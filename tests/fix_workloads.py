@@ -62,7 +62,10 @@ def die_then_fix(folder: Path, workload: Workload, *ids: str) -> tuple[dict, lis
 _FORK = """\
 workers = [multiprocessing.get_context("fork").Process(target=work, args=(n,)) for n in range(4)]
 [worker.start() for worker in workers]
-[worker.join() for worker in workers]
+multiprocessing.connection.wait([worker.sentinel for worker in workers])
+for worker in workers:
+    worker.join(3)
+    worker.terminate()  # after a death, the others wait for ever
 assert not any(worker.exitcode for worker in workers)"""
 
 WORKLOADS = {
@@ -70,7 +73,7 @@ WORKLOADS = {
         "per-rank-copy",
         600,
         """\
-import multiprocessing, time
+import multiprocessing.connection, time
 import numpy as np
 fork = multiprocessing.get_context("fork")
 turn, loaded = fork.Lock(), fork.Barrier(4)
@@ -81,7 +84,7 @@ def work(index):
     table = np.random.default_rng(0).random((side, side))
     time.sleep(0.8)
     turn.release()
-    loaded.wait(20)
+    loaded.wait()
     np.save(f"sum{index}.npy", table[index].sum())""",
         _FORK,
         check="[np.load(f'sum{n}.npy') for n in range(4)] == list(np.random.default_rng(0).random((4, 4500)).sum(1))",

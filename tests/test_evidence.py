@@ -124,12 +124,12 @@ def saved(kernel):
 
 
 def test_only_the_cells_that_a_run_needs_are_saved(kernel):
-    cells = ["import os, subprocess", "os.environ['KAGGLE_USERNAME'] = 'unrelated'", "rate = 'depended on'"]
+    cells = ["import os, subprocess", "os.environ['KAGGLE_USERNAME'] = unrelated = 'a'", "rate = needed = 'b'"]
     cells += ["def train():\n    subprocess.run(['sh', '-c', 'sleep .3; :', os.name + 'argument'])\n    {}[rate]"]
     for cell in cells:
         kernel.run(cell)
     kernel.run("%%guard\ntrain()")
-    assert [word in saved(kernel) for word in ("rate = 'depended on'", "unrelated", "posixargument")] == [
+    assert [word in saved(kernel) for word in ("rate = needed", "unrelated", "posixargument")] == [
         True,
         False,
         False,
@@ -137,11 +137,11 @@ def test_only_the_cells_that_a_run_needs_are_saved(kernel):
 
 
 def test_under_guard_on_a_quiet_cell_is_not_saved(kernel):
-    for cell in ("%guard on", "greeting = 'a quiet cell'", "{}['a failed cell']", "%guard off"):
+    for cell in ("%guard on", "quiet_cell = 1", "{}[404]", "%guard off"):
         kernel.run(cell)
     records = [json.loads(line) for line in next(kernel.runs.glob("*/trace.jsonl")).open()]
-    assert [record["text"] for record in records if record["k"] == "source"] == ["{}['a failed cell']"]
-    assert "a quiet cell" not in saved(kernel)
+    assert [record["text"] for record in records if record["k"] == "source"] == ["{}[404]"]
+    assert "quiet_cell" not in saved(kernel)
 
 
 def test_a_spare_folder_of_another_user_is_not_used(tmp_path):

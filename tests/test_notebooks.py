@@ -36,7 +36,7 @@ def test_quick_start(tmp_path):
     assert "SHARED_TABLE = np.ones" in shown
     assert summary(shared) == ("completed", None, [])
     assert shared["peak_bytes"] < copies["peak_bytes"] / 2
-    assert summary(leak) == ("rescued", "leak", ["items-on-disk"])
+    assert summary(leak) == ("rescued", "leak", ["fill-a-file"])
 
 
 @pytest.mark.training

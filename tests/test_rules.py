@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
+import rule_reference
 from advising import applied, fix, ids
 from rule_examples import EXAMPLES, RULES
 
@@ -72,3 +73,7 @@ def test_advice_shows_none_of_the_users_strings_or_comments(example):
     verdict = example.verdict(with_secrets)
     verdict.where = None  # a made-up diagnosis has not been through a trace
     assert "Hunter2" not in Report(verdict).to_text() + Report(verdict).fragment() + repr(verdict.advice)
+
+
+def test_the_reference_is_that_of_todays_rules():
+    assert rule_reference.PAGE.read_text() == rule_reference.page(), "run python tests/rule_reference.py"

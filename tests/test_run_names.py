@@ -117,8 +117,8 @@ def test_a_run_past_its_limit_is_not_close_to_it(run):
 
 
 def test_a_command_is_found_with_the_arguments_that_are_not_listed(tmp_path):
-    for rate in ("1", "2"):
+    for rate in "23":
         nbguard_command("run", "--", "true", "--rate", rate, cwd=tmp_path)
-    ids = [json.loads(nbguard_command("report", f"true --rate {n}", "--json", cwd=tmp_path).stdout)["id"] for n in "12"]
+    ids = [json.loads(nbguard_command("report", f"true --rate {n}", "--json", cwd=tmp_path).stdout)["id"] for n in "23"]
     assert ids[0] != ids[1]
     assert nbguard_command("list", cwd=tmp_path).stdout.count("true --rate …") == 2

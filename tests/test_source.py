@@ -216,8 +216,7 @@ def test_reports_and_fixes_name_the_editors_line(kernel, above, magic):
     report, line = kernel.report(), cell.count("\n")
     assert (report["where"]["label"][:4], report["where"]["line"]) == ("cell", line)
     advice = report["advice"][0]
-    assert bool(advice["edits"]) == (not magic)  # no line can follow `%time` as a part of it
-    assert magic or (advice["replaces"], advice["place"].rpartition(" line ")[2]) == (GROWS, f"{line} with")
+    assert (advice["instead_of"], advice["place"].rpartition(" line ")[2]) == (GROWS, str(line))
 
 
 def test_the_cell_that_wrote_the_script_is_saved_and_no_other(kernel):
@@ -228,4 +227,4 @@ def test_the_cell_that_wrote_the_script_is_saved_and_no_other(kernel):
     traces = "".join(path.read_text() for path in kernel.runs.rglob("trace.jsonl"))
     assert "%%writefile train.py" in traces
     assert "unrelated" not in traces
-    assert kernel.report()["advice"][0]["place"].startswith("Replace cell")
+    assert kernel.report()["advice"][0]["place"].startswith("For example, in place of cell")

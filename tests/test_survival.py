@@ -51,11 +51,11 @@ def test_two_notebooks_never_get_each_others_deaths(tmp_path, names):
 
 def test_a_new_kernel_for_the_same_notebook_gets_its_death(tmp_path):
     with Kernel(tmp_path, name="a.ipynb") as kernel:
-        kernel.run("%%guard\nimport ctypes; c = ctypes.PyDLL(None); c.write(2, b'last words\\n', 11); c.abort()")
+        kernel.run("%%guard\nimport ctypes; c = ctypes.PyDLL(None); c.write(2, b'double free\\n', 12); c.abort()")
         wait_for(lambda: not recorders(kernel.runs))
     with Kernel(tmp_path, name="a.ipynb") as kernel:
         assert "SIGABRT" in kernel.loaded.html
-        assert "last words" in kernel.loaded.html
+        assert "double free" in kernel.loaded.html
 
 
 @pytest.mark.parametrize(("now", "work"), [(True, "time.sleep(100)"), (False, "time.sleep(100)"), (True, "deaf()")])

@@ -136,7 +136,8 @@ class FixPage(Shown):
         if self._in_terminal:
             return self._basis
         each = "each" if len(offered) > 1 else "the"
-        return f"{self._basis} Nothing was run or overwritten. Before Run All, put {each} new cell in place of the old one."
+        reminder = f"Before Run All, put {each} new cell in place of the old one."
+        return f"{self._basis} Nothing was run or overwritten. {reminder}"
 
     @property
     def _copies(self) -> list[Stop]:

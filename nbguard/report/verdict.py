@@ -44,7 +44,7 @@ class Edit:
 
 @dataclass
 class Advice:
-    """`code`, `replaces`, `instead_of` and `edits` are the user's real text. An output shows them through diffs.py, blanked."""
+    """`code`, `replaces`, `instead_of` and `edits` are the user's real text. diffs.py blanks them for an output."""
 
     id: str
     text: str

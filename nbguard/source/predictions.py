@@ -24,7 +24,7 @@ class _Unclear(Exception):
 
 
 def smaller_predictions(program: Program, trainer: Code[ast.Call], has_extra_outputs: bool) -> Changes:
-    """Give the trainer a `preprocess_logits_for_metrics`, with the matching change wherever its predictions are read."""
+    """Give the trainer a `preprocess_logits_for_metrics`, and change each read of its predictions to match."""
     customised = ("prediction_step", "evaluation_loop", "batch_eval_metrics", "eval_do_concat_batches")
     if program.has(*customised) or program.named(".compute_metrics") or len(trainer.node.args) > 6:
         return []

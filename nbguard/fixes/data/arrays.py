@@ -38,7 +38,7 @@ _LISTS = r".*\.(?:readlines|splitlines)|json\.loads?|builtins\.list"
 def _made_dense(run: RunFacts) -> Fix | None:
     if found := making(run, r".*\.(?:toarray|todense)"):
         call, size_bytes = found
-        facts = {**call_facts(run, call), "how": "Leave it out: most of scikit-learn takes the sparse matrix"}
+        facts = {**call_facts(run, call), "how": "Most of scikit-learn takes the sparse matrix as it is"}
         matrix, outer = call.receiver.text if call.receiver else "", call.parent
         changes = call.swap(matrix)
         if isinstance(outer.node, ast.Call) and run.program.callee(outer.at(outer.node)) == "pandas.DataFrame":

@@ -28,8 +28,14 @@ for index, {target} in enumerate({source}):
         {name} = np.lib.format.open_memmap("{file}.npy", "w+", item.dtype, (len({source}), *item.shape))
     {name}[index] = item"""
 _EACH_IN_A_FILE = {
-    "ndarray": 'path = f"{file}_{{len({name})}}.npy"\nnp.save(path, {item})\n{name}.append(np.load(path, mmap_mode="c"))',
-    "Tensor": 'path = f"{file}_{{len({name})}}.pt"\ntorch.save({item}, path)\n{name}.append(torch.load(path, mmap=True))',
+    "ndarray": """\
+path = f"{file}_{{len({name})}}.npy"
+np.save(path, {item})
+{name}.append(np.load(path, mmap_mode="c"))""",
+    "Tensor": """\
+path = f"{file}_{{len({name})}}.pt"
+torch.save({item}, path)
+{name}.append(torch.load(path, mmap=True))""",
 }
 
 

@@ -105,7 +105,7 @@ RULES = [
         evidence="Earlier cells fill the memory",
         patterns=only(Pattern.HELD_BEFORE_CELL),
         rank=Rank.LOOK,
-        text="Restart the kernel, and run only the cells that this one needs. This shows what holds memory at any time.",
+        text="Restart the kernel, and run only the cells that this one needs. This shows what holds memory.",
         cost="All variables are lost.",
         example="%guard top",
         examples=[Examples(pattern=Pattern.HELD_BEFORE_CELL, recipes={"train()": "%guard top"})],
@@ -146,8 +146,8 @@ RULES = [
         evidence="One variable or statement takes the memory",
         find=_too_large,
         fallback=True,
-        text="Do not hold all of `{made}` at once: it needs {size_bytes} or more. Make or read a part at a time, and reduce "
-        "each before the next, or keep it in a mapped file, such as np.memmap or Arrow.",
+        text="Do not hold all of `{made}` at once: it needs {size_bytes} or more. Make or read a part at a time, and "
+        "reduce each before the next, or keep it in a mapped file, such as np.memmap or Arrow.",
         condition="the code that uses it can take parts",
         examples=[Examples(recipes={"table = build()": "all of `table` at once"})],
     ),

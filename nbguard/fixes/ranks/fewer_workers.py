@@ -49,7 +49,7 @@ _TASK = "def work(n):\n    return np.ones(10**9).sum()  # here\n"
             },
             recipes={
                 f"def work(n):\n    return np.random.rand(10**9).sum()  # here\n{_POOL}": "processes=1",
-                f"seen = []\ndef work(n):\n    seen.append(n)\n    return np.ones(10**9)  # here\n{_POOL}": "processes=1",
+                f"seen = []\ndef work(n):\n    seen.append(n)\n    return f(n)  # here\n{_POOL}": "processes=1",
             },
         ),
         Examples(
