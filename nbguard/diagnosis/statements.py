@@ -53,13 +53,15 @@ def calls_any(timeline: Timeline, node: ast.AST, names: re.Pattern[str]) -> bool
 
 
 def is_passed_to(timeline: Timeline, frame: Frame, names: re.Pattern[str]) -> bool:
-    """Whether all that is done with the line's result is to hand it to such a call."""
+    """Whether all that is done with the line's result is to hand it, whole, to such a call."""
     match statement_of(timeline, frame), syntax.function_around(text_of(timeline, frame), frame.line):
         case ast.Assign([ast.Name(made)]), function:
             scope = function or syntax.parse(text_of(timeline, frame))
             uses = {n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == made and n.lineno > frame.line}
             calls = (call for name, call in library_calls(timeline, scope) if names.fullmatch(name))
-            return bool(uses) and uses <= {node for call in calls for node in ast.walk(call)}
+            handed = {node for call in calls for node in ast.walk(call)}
+            indexed = {node.value for node in handed if isinstance(node, ast.Subscript)}
+            return bool(uses) and uses <= handed - indexed
     return False
 
 
