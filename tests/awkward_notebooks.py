@@ -178,14 +178,6 @@ kept = [booster.predict(x)]""",
         "lightgbm",
     ),
     Notebook(
-        "histogram-cache",
-        f"""import xgboost\n{_TABLE}\
-booster = xgboost.train(dict(max_depth=14), xgboost.DMatrix(x, y), 3)  # here
-kept = [booster.predict(xgboost.DMatrix(x))]""",
-        "xgboost",
-        evidence=1,
-    ),
-    Notebook(
         "map-batch-size",
         """\
 import datasets

@@ -263,11 +263,11 @@ for length in range(3_000_000, 3_000_024):
         """\
 import ctypes, subprocess
 assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS: the mount is this kernel's alone
-subprocess.run("mount --make-rprivate / && mount -t tmpfs -o size=32m tmpfs /dev/shm", shell=True, check=True)
+subprocess.run("mount --make-rprivate / && mount -t tmpfs -o size=80m tmpfs /dev/shm", shell=True, check=True)
 import time, torch
 clips = [torch.ones(1000, 1000)] * 40""",
         """\
-loader = torch.utils.data.DataLoader(clips, batch_size=4, num_workers=2, prefetch_factor=4, timeout=3)
+loader = torch.utils.data.DataLoader(clips, batch_size=4, num_workers=2, prefetch_factor=5, timeout=3)
 seen = 0
 for batch in loader:
     seen += len(batch)

@@ -288,7 +288,8 @@ def test_under_guard_on_calm_cells_stay_as_they_are_and_a_sudden_death_shows_in_
 @pytest.mark.oom
 def test_with_only_the_extension_loaded_a_warning_becomes_the_verdict(lab):
     lab.open("print('calm')", f"kept = b'x' * (375 << 20)\nwait('die')\n{DIE}")
-    assert run_cell(lab.page, 1).inner_text().strip() == "calm"
+    calm = run_cell(lab.page, 1)
+    assert wait_for(calm.inner_text).strip() == "calm"
     output = lab.start(2)
     card(output, WARNING).wait_for()
     lab.let("die")

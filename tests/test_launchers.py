@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import Kernel, cap, nbguard, need
-from recorded import applied
+from recorded import followed
 
 pytestmark = pytest.mark.training
 
@@ -130,8 +130,7 @@ def failure(report):
 
 def apply(folder, report, fix):
     advice = next(advice for advice in report["advice"] if advice["id"] == fix)
-    assert advice["edits"]
-    (folder / "train.py").write_text(*applied([(folder / "train.py").read_text()], advice["edits"]))
+    (folder / "train.py").write_text(*followed([(folder / "train.py").read_text()], advice, 0))
 
 
 @pytest.mark.parametrize("launch", [as_command, as_shell_line])

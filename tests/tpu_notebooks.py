@@ -5,6 +5,7 @@ a JSON file under the real xmp.spawn, and prints what each rank reported and whi
 """
 
 import json
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -286,7 +287,8 @@ def _main(programs):
     from torch_xla._internal import pjrt
 
     torch.set_num_threads(1)
-    chips = SimpleNamespace(physical_chip_count=lambda: 4, configure_multiprocess=lambda *_: None)
+    begun = multiprocessing.get_context("fork").Barrier(4)  # or a quick process of the pool would run two ranks
+    chips = SimpleNamespace(physical_chip_count=lambda: 4, configure_multiprocess=lambda *_: begun.wait(100))
     chips.configure_single_process = lambda: None
     pjrt.plugins = SimpleNamespace(using_dynamic_plugins=lambda: True, default=lambda: chips)
     pjrt._merge_replica_results = dict

@@ -46,9 +46,8 @@ def _made_dense(run: RunFacts) -> Fix | None:
             changes += maker.swap(f"{maker.text}.sparse.from_spmatrix")
         elif getattr(outer.node, "attr", "") in ("sum", "mean") and is_called(outer):
             total = outer.parent
-            changes = total.swap(
-                f"np.ravel({total.rewritten(changes)})"
-            )  # a sparse matrix gives its totals as a matrix
+            # A sparse matrix gives its totals as a matrix.
+            changes = total.swap(f"np.ravel({total.rewritten(changes)})")
         return as_example(call, changes, facts, size_bytes)
     for callee, how in _DENSE.items():
         if (found := making(run, callee)) and not any(map(pairs_rows, found[0].under(ast.expr))):

@@ -134,7 +134,8 @@ def _kept_arrays(run: RunFacts) -> Fix | None:
     example = _EACH_IN_A_FILE[holder.item_type].format(
         name=name, file=_file_name(store.container.shown), item=store.value.text
     )
-    more = " Each item has a file of its own, and each of NumPy's keeps a descriptor open."
+    more = " Each item has a file of its own, and each of NumPy's keeps a descriptor open. Joining the items would "
+    more += "bring them all back into memory, so use them one at a time."
     return Fix(
         {"made": holder.name, "more": more}, example=example, instead_of=store.statement, saves_bytes=run.held_bytes
     )

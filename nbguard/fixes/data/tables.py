@@ -144,7 +144,7 @@ RULES = [
         find=_read_whole,
         rank=Rank.FIRST,
         text="Have `{call}` read less for {made}, which took {size_bytes}: {how}. Each column that is left out saves "
-        "its share.",
+        "its share. If you keep only some of the rows, read a part at a time and filter each.",
         condition="no later code needs what is left out",
         cost="{cost}",
         examples=[

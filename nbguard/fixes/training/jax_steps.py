@@ -14,7 +14,7 @@ from ...units import GIB
 from ..evidence import active_loops, is_inside_call, ran_in
 from ..examples import Examples
 from ..frameworks import device_stack, failed_phase
-from ..rule import Fix, Rule
+from ..rule import Fix, Rank, Rule
 from ..run_facts import RunFacts
 
 GRADIENTS = r"grad|value_and_grad"
@@ -75,6 +75,7 @@ RULES = [
         evidence="A jitted training step fills the device",
         find=_keeps_old_parameters,
         causes=[Cause.DEVICE_OOM],
+        rank=Rank.LATER,
         text="Give the step's jit donate_argnums for the parameters and the optimizer state, so that the new ones "
         "reuse the memory of the old.",
         condition="nothing reads the old ones after the call",
