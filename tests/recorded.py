@@ -1,7 +1,7 @@
 """The crash cases in cases/, and the traces that were recorded from them.
 
 python tests/recorded.py [NAME ...] runs cases for real, checks their verdicts and records them in traces/.
-A case without a trace there uses that of the first release, in formats/1/.
+A case without a trace there uses that of the first release, in formats/1-585154d/.
 
 A case is cells split by "# %%". The one under "# %% guard" is guarded, or else the last.
 Its header gives the memory cap and the expected keys of `nbguard report --json`,
@@ -21,6 +21,7 @@ from pathlib import Path
 
 from harness import Kernel
 
+from nbguard.blanking.code import blank_code
 from nbguard.report.judge import judge
 from nbguard.report.model import Report
 from nbguard.source.parser import parse as parse_code
@@ -67,7 +68,7 @@ class Case:
             for part in key.split("."):
                 found = (found or {}).get(part)
             assert found in (wanted if isinstance(wanted, list) else [wanted]), f"{key} is {found}"
-        assert not self.culprits or report["where"]["source"] in self.culprits
+        assert not self.culprits or blank_code(report["where"]["source"]) in map(blank_code, self.culprits)
         first = next((holder["path"] for holder in report["holders"]), "")
         assert not has_census or re.search(self.holds, f"{first} {report['why']}"), report["why"]
         assert report["advice"] or report["cause"] != "host-oom"
@@ -107,7 +108,8 @@ def followed(cells, advice, first, by_hand=()):
 
 
 def records(name):
-    trace = next(path for folder in ("traces", "formats/1") if (path := HERE / folder / f"{name}.jsonl.gz").exists())
+    choices = (HERE / folder / f"{name}.jsonl.gz" for folder in ("traces", "formats/1-585154d"))
+    trace = next(filter(Path.exists, choices))
     lines = gzip.decompress(trace.read_bytes()).splitlines()
     if json.loads(lines[0])["format"] == 1:
         lines = [upgraded(lines[0])[-1], *(each for line in lines[1:] for each in upgraded(line))]
@@ -130,7 +132,7 @@ def report_of(name):
     return Report(verdict_of(name)).to_dict()
 
 
-def save(name, trace):
+def save(name, trace, folder="traces"):
     """Keep a trace as a fixture, without the names of the machine that recorded it."""
     header, _, text = trace.read_text().partition("\n")
     header = {**json.loads(header), "host": "host", "boot": "", "scratch": "", "folder": "", "kernel": None, "env": {}}
@@ -139,8 +141,8 @@ def save(name, trace):
         text = re.sub(rf"{re.escape(place)}\b", plain, text)
     text = re.sub(r'("folders":\[)"[^"]*/nbguard/"', r'\1"/src/nbguard/"', text)  # another checkout may be installed
     text = re.sub(r"/tmp/tmp\w+", "/tmp/run", text)
-    (HERE / "traces").mkdir(exist_ok=True)
-    (HERE / f"traces/{name}.jsonl.gz").write_bytes(gzip.compress(f"{json.dumps(header)}\n{text}".encode(), mtime=0))
+    (HERE / folder).mkdir(exist_ok=True)
+    (HERE / folder / f"{name}.jsonl.gz").write_bytes(gzip.compress(f"{json.dumps(header)}\n{text}".encode(), mtime=0))
 
 
 if __name__ == "__main__":

@@ -212,10 +212,10 @@ def test_nothing_is_promised_that_the_run_did_not_show(plan, change, gap):
 
 @pytest.mark.parametrize("name", ["ranks_read_data", "session_death", "command_crash"])
 def test_a_trace_of_the_first_release_is_told_what_to_run(plan, said, trace, name):
-    found = plan(f"formats/1/{name}", "--ranks", 8, "--rows", "2M")
+    found = plan(f"formats/1-585154d/{name}", "--ranks", 8, "--rows", "2M")
     assert [found[key] for key in ("predicted_peak_bytes", "low_bytes", "high_bytes", "fits")] == [None] * 4
     assert found["parts"] == [] and ids(found["missing"]) == ["not-recorded"]
-    assert "with 2 ranks" in " ".join(said(trace(f"formats/1/{name}")).split())
+    assert "with 2 ranks" in " ".join(said(trace(f"formats/1-585154d/{name}")).split())
 
 
 def test_what_the_run_did_not_have_is_not_scaled(plan):
