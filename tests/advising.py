@@ -36,12 +36,13 @@ def advised(
     `code` is cells split by "# %%", the last one guarded. The line marked `# here` is blamed, and the one marked
     `# running` is the cell's statement in progress. `holder` and `call` are what a census found. `later` lists the
     cells not yet run, and makes the notebook known. Options: extra (records), start (method), limit_gib, copied,
-    spike (on top of the holder), finding (its class), message, tpu (its generation), and the finding's own fields.
+    spike (on top of the holder), finding (its class), message, tpu (its generation), cells_now, and the finding's
+    own fields.
     """
     extra, start, limit_gib = options.pop("extra", ()), options.pop("start", "fork"), options.pop("limit_gib", 4)
     copied, kind, tpu = options.pop("copied", False), options.pop("finding", Finding), options.pop("tpu", None)
     cells, pids, spike = cells_of(code), RANKS if workers else [1], options.pop("spike", False)
-    message = options.pop("message", "")
+    message, cells_now = options.pop("message", ""), options.pop("cells_now", None)
     where = _marked(cells, "# here") or Where(f"c{len(cells) - 1}", 1, "", f"cell {len(cells)}")
     records = [r.Limit(bytes=int(limit_gib * GIB)), r.Cell(text=cells[-1])]
     records += [r.Source(file=f"c{n}", label=f"cell {n + 1}", text=text) for n, text in enumerate(cells)]
@@ -68,10 +69,8 @@ def advised(
             keeper = Keeper(holder, processes, size_bytes, size_bytes, holder.rows * grows if grows else 0)
             keeper.copied, keeper.growing = copied, grows
             why.confidence, why.keepers, why.leading = WhyConfidence.MEASURED, [keeper], [keeper]
-        return worded(
-            timeline,
-            Diagnosis(Outcome.FAILED, Cause(cause), pattern, where, findings=findings, why=why, message=message),
-        )
+        diagnosis = Diagnosis(Outcome.FAILED, Cause(cause), pattern, where, findings=findings, why=why, message=message)
+        return worded(timeline, diagnosis, cells_now)
 
 
 def explained(log):
@@ -80,9 +79,9 @@ def explained(log):
         return explain(f"{folder}/log")
 
 
-def worded(timeline, diagnosis):
+def worded(timeline, diagnosis, cells_now=None):
     verdict = Verdict("failed")
-    add_fixes(timeline, diagnosis, verdict)
+    add_fixes(timeline, diagnosis, verdict, cells_now)
     return verdict
 
 

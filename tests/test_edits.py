@@ -5,8 +5,9 @@ import json
 import random
 
 import pytest
-from advising import advised, applied
+from advising import advised, applied, fix
 
+from nbguard.fixes.examples import kept
 from nbguard.source.code import Code
 from nbguard.source.notebook_file import read_cells
 from nbguard.source.patch import make_patch
@@ -15,6 +16,7 @@ from nbguard.source.script import Script
 from nbguard.source.user_code import UserCode
 from nbguard.timeline.history import Timeline
 from nbguard.trace import records as r
+from nbguard.trace.labels import VIEWS
 
 
 def program_of(*cells, whole=False):
@@ -162,3 +164,22 @@ def test_a_call_is_known_by_its_library(cells, callee):
     program = program_of(*cells)
     last = Code(program.running, program.running.tree).under(ast.Call)[-1]
     assert program.callee(last) == callee
+
+
+KEEPS_VIEWS = "%%guard\nSCALE = 1.0\nrows = []\nfor x in batches:\n    out = model(x) * SCALE\n    rows.append(out[0])"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_edited"),
+    [
+        ("1.0", "2.0", True),
+        ("rows = []", "print('again')\nrows = []", True),
+        ("out[0]", "out[1]", True),
+        ("out[0])", "out[0])\n    out += 1", False),
+    ],
+)
+def test_a_fix_is_found_anew_for_a_cell_that_was_edited_since(old, new, is_edited):
+    now = KEEPS_VIEWS.replace(old, new)
+    verdict = advised("leak", KEEPS_VIEWS, holder=kept("rows", "Tensor", VIEWS), workers=False, cells_now=[now])
+    advice = fix(verdict, "copy-the-view")
+    assert applied(now, advice) == now.replace("])", "].clone())") if is_edited else not advice.edits

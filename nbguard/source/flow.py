@@ -12,7 +12,7 @@ from typing import cast
 
 from .code import Code
 from .names import Comprehension, Function
-from .program import Program, is_called
+from .program import Program
 
 MAX_PLACES = 3000
 _ADDS = ("append", "appendleft", "extend", "add", "insert", "put", "setdefault", "update")
@@ -139,14 +139,10 @@ def _through_call(program: Program, place: Code[ast.AST], passes: Passes) -> Ite
         yield call
 
 
-def _follow(
-    program: Program, start: Code[ast.AST], passes: Passes, computes: bool, calls: bool = True
-) -> list[Code[ast.AST]] | None:
+def _follow(program: Program, start: Code[ast.AST], passes: Passes, computes: bool) -> list[Code[ast.AST]] | None:
     places = list(dict.fromkeys([start, *program.reads(start)]))
     seen = set(places)
     for place in places:
-        if not calls and is_called(place) and not passes(_last_name(place.node)):
-            continue
         fresh = [each for each in dict.fromkeys(_next_places(program, place, passes, computes)) if each not in seen]
         seen.update(fresh)
         places += fresh
@@ -158,11 +154,6 @@ def _follow(
 def aliases(program: Program, start: Code[ast.AST]) -> list[Code[ast.AST]] | None:
     """The expressions that may be it, a view of it or a container of it. None if they are too many to tell."""
     return _follow(program, start, lambda name: bool(_VIEWS.fullmatch(name)), computes=False)
-
-
-def same_object(program: Program, start: Code[ast.AST]) -> list[Code[ast.AST]] | None:
-    """As `aliases`, for a module: what calling it gives is something else."""
-    return _follow(program, start, lambda name: name in ("to", "cuda", "cpu", "eval"), computes=False, calls=False)
 
 
 def derived(program: Program, start: Code[ast.AST]) -> list[Code[ast.AST]] | None:

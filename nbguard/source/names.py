@@ -67,13 +67,6 @@ def global_reads(node: ast.AST) -> set[str]:
     return names
 
 
-def assigned(statement: ast.AST | None) -> str | None:
-    match statement:
-        case ast.Assign(targets=[ast.Name(id=name)]):
-            return name
-    return None
-
-
 @lru_cache(maxsize=2048)
 def _locals(scope: ast.AST) -> frozenset[str]:
     names: set[str | None] = set()

@@ -37,11 +37,6 @@ def parse(text: str) -> ast.Module:
     return _parse_typed(as_typed(text)) if len(text) <= MAX_CHARACTERS else ast.Module([], [])
 
 
-def is_magic_result(node: ast.AST) -> bool:
-    """As in `files = !ls`, whose right side cannot stand inside an expression."""
-    return isinstance(node, ast.Constant) and node.value is ...
-
-
 @lru_cache(maxsize=64)
 def _parse_typed(typed: str) -> ast.Module:
     if tree := _parse_python(typed):

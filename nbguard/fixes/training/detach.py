@@ -43,7 +43,12 @@ def graph_holder(run: RunFacts) -> Holder | None:
             holder=TOTAL,
             edits={f"{SUMS}print(total.item())": "total += loss.detach()"},
             recipes={SUMS: ".detach()"},
-            silent=[f"{SUMS}total.backward()"],
+            silent=[
+                f"{SUMS}total.backward()",
+                f"{SUMS}mean = total / 9\nscaler.scale(mean).backward()",
+                f"{SUMS}def step(t):\n    t.backward()\nstep(t=total)",
+                f"{SUMS}def both():\n    return 1, total\ncount, last = both()\nlast.backward()",
+            ],
         ),
         Examples(
             pattern=Pattern.LEAK,
