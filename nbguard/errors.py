@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
+
+from .unpatched import os
 
 DEBUG_MARK = "nbguard fault"
 
@@ -73,7 +74,8 @@ def say(text: str) -> None:
     """Not warnings.warn: under the user's "error" filter that would raise in their cell."""
     with suppress(OSError, ValueError):  # the program has closed its stderr
         if sys.stderr:
-            print(text, file=sys.stderr, flush=True)
+            sys.stderr.write(text + "\n")
+            sys.stderr.flush()
 
 
 class Faults:

@@ -12,11 +12,12 @@ import pytest
 import nbguard
 
 PACKAGE = Path(nbguard.__file__).parent
-BASE = {"errors", "units", "moved", "trace"}
+BASE = {"errors", "units", "moved", "trace", "unpatched"}
 RUNNING = {*BASE, "options", "probes"}
 READING = {*BASE, "timeline", "source", "logs"}
 MAY_IMPORT = {
-    "errors": set(),
+    "unpatched": set(),
+    "errors": {"unpatched"},
     "moved": set(),
     "units": {"errors"},
     "options": BASE,
@@ -68,6 +69,12 @@ def test_no_module_imports_itself_through_others():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+@pytest.mark.parametrize("part", ["probes", "guard", "timeline", "diagnosis"])
+def test_code_beside_the_program_takes_os_and_time_from_unpatched(part):
+    paths = [path for path in (PACKAGE / part).rglob("*.py") if path.name != "sitecustomize.py"]
+    assert [path.name for path in paths if {parts[0] for parts in imports(path)} & {"os", "time"}] == []
+
+
 def python(code, *flags):
     code = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); {code}"
     return subprocess.run(
@@ -115,4 +122,4 @@ def test_importing_the_package_or_searching_its_modules_loads_no_more():
     search = "import nbguard; [hasattr(module, 'anything') for module in list(sys.modules.values())]"
     loaded = python(f"{search}; print(*(name for name, module in sys.modules.items() if hasattr(module, '__file__')))")
     ours = {name for name in loaded.split() if name.startswith("nbguard.")}
-    assert ours == {"nbguard.errors", "nbguard.guard", "nbguard.moved"}
+    assert ours == {"nbguard.errors", "nbguard.guard", "nbguard.moved", "nbguard.unpatched"}

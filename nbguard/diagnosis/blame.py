@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from ..timeline.history import Timeline
 from ..timeline.process import Process
 from ..trace.frames import is_user_file, phase_of
 from ..trace.records import Frame
+from ..unpatched import os
 from .facts import Where
 
 MAX_SOURCES = 60

@@ -7,7 +7,6 @@ mappings, thread stacks, libraries, and arrays that stay untouched. So the ceili
 from __future__ import annotations
 
 import dis
-import os
 import resource
 import threading
 from contextlib import suppress
@@ -22,6 +21,7 @@ from ..probes.reach import Scope, reachable
 from ..source.parser import parse, without_warnings
 from ..trace import ceilings
 from ..units import MIB
+from ..unpatched import os
 
 # Module, class and function. There is no ceiling during a call, and a child that it starts inherits none.
 _RESERVING = (

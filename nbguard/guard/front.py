@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from ..report import live
 from ..report.model import Report
 from ..report.verdict import Forecast
 from ..timeline.history import Timeline
+from ..unpatched import os, time
 from .recording import Recording
 from .reruns import origin_of
 
@@ -36,18 +35,23 @@ class View:
         waited_s = time.monotonic() - self._shown_s
         if waited_s > 60 or (waited_s > 1 and abs(share - self._shown_share) > 0.1):
             self._shown_s, self._shown_share = time.monotonic(), share
-            print(live.line(timeline, forecast), file=self._stream, flush=True)
+            self._print(live.line(timeline, forecast))
 
     def danger(self, report: Report) -> None:
         if report.verdict.news not in self._told:
             self._told.add(report.verdict.news)
-            print(live.told(report), file=self._stream, flush=True)
+            self._print(live.told(report))
         self.calm(report.timelines[0], report.verdict.forecast)
 
     def close(self, report: Report | None) -> None:
         if report:
-            text = report.to_text() if report.verdict.needs_attention else live.told(report)
-            print(text, file=self._stream, flush=True)
+            self._print(report.to_text() if report.verdict.needs_attention else live.told(report))
+
+    def _print(self, text: str) -> None:
+        """The program may have replaced `print` with a mock."""
+        if self._stream:
+            self._stream.write(text + "\n")
+            self._stream.flush()
 
 
 class Front:
@@ -97,6 +101,10 @@ class Front:
 
     def view(self, name: str) -> View:
         return View()
+
+    def may_show(self) -> bool:
+        """Whether a frame can be sent now without the program noticing."""
+        return True
 
     def open_unseen(self, view: View) -> None:
         """Just before a cell runs whose view will show nothing while it is calm."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from collections.abc import Callable
 from types import FrameType
+
+from ..unpatched import os
 
 _borrowed: list[Handler] = []
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import time
 from collections.abc import Iterable
 
 from ..trace import descriptors
+from ..unpatched import os, time
 
 IDLE_AFTER_S = 1.5
 _READ, _FUTEX = {"x86_64": (b"0", b"202"), "aarch64": (b"63", b"98")}.get(os.uname().machine, (None, None))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +18,7 @@ from ..report.model import Report
 from ..report.saved import save_reports
 from ..trace.frames import source_lines
 from ..trace.tail import Relay
+from ..unpatched import os
 from . import heap, life
 from .danger import DangerCall
 from .front import Front
@@ -167,7 +167,7 @@ class GuardedCode(Run):
             with self.faults.contained("size the variables"):
                 probe.note_holders(front.namespace)
         quiet, view = self.mode == "session", front.view(f"{self.recording.id}-{self.cells}")
-        watch = Watch(monitor, view, quiet, self.faults, self._endangered)
+        watch = Watch(monitor, view, quiet, self.faults, self._endangered, front.may_show)
         if not quiet:
             with self.faults.contained("draw the live view"), monitor.lock:
                 monitor.catch_up(lambda timeline: timeline.points, timeout_s=0.5)

@@ -8,13 +8,13 @@ NEW ──open──► IDLE ──begin──► RUNNING ──end──► IDL
 from __future__ import annotations
 
 import atexit
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum, auto
 
 from ..errors import Faults
 from ..options import Options
+from ..unpatched import os
 from .recording import Recording
 
 

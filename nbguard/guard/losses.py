@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-
+from ..unpatched import time
 from .idle_workers import IdleWorkers
 from .monitor import Monitor
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from ..timeline.history import Timeline
 from ..trace.reader import TraceReader
 from ..trace.threads import QuietThread
 from ..units import GIB
+from ..unpatched import time
 from .recording import Recording
 
 POLL_S, SLOWEST_POLL_S = 0.2, 1.0

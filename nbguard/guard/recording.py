@@ -6,7 +6,6 @@ The owner keeps no descriptor and no child for it. It talks through the spool, a
 from __future__ import annotations
 
 import json
-import os
 import posix
 import resource
 import select
@@ -15,7 +14,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import IO, Any
@@ -28,6 +26,7 @@ from ..trace.privacy import allowed_environment
 from ..trace.spool import Gauge, Spool
 from ..trace.tail import file_tail
 from ..units import format_size
+from ..unpatched import open, os, time
 
 START_TIMEOUT_S = 20
 STOP_TIMEOUT_S = 5

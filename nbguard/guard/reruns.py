@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..trace import notes
 from ..trace.notebooks import Notebook, is_same
+from ..unpatched import os
 
 MAX_DEATHS = 10
 MAX_CHARS = 20_000

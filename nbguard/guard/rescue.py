@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dis
-import os
 import signal
 import sys
-import time
 from contextlib import suppress
 from enum import Enum, auto
 from types import FrameType
@@ -16,6 +14,7 @@ from ..probes.exceptions import behind, error_fields
 from ..probes.ledger import anon_bytes
 from ..probes.reach import Scope
 from ..trace import ceilings, machine
+from ..unpatched import os, time
 from . import heap
 from .ceiling import Ceiling
 from .danger import DangerCall

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import time
 from contextlib import ExitStack, suppress
 
 from ..diagnosis.facts import Cause
@@ -16,6 +14,7 @@ from ..report.model import Report
 from ..report.saved import save_reports
 from ..trace import catalog, folders
 from ..trace.records import Error
+from ..unpatched import os, time
 from .front import Front
 from .inside import Code, how_it_ended
 from .life import Run, State
@@ -104,7 +103,7 @@ class Standby(Run):
             with suppress(OSError):  # the recorder is moving the trace there
                 self._front.serve(folders.create_run_folder(self.recording.home))
             view = self._front.view(f"{self.recording.id}-{self.cells}")
-            self._watch = Watch(monitor, view, True, self.faults, self._warn_in_log)
+            self._watch = Watch(monitor, view, True, self.faults, self._warn_in_log, self._front.may_show)
             monitor.start({"draw the warning": self._look}, "nbguard-view" if self._front.in_kernel else None)
 
     def _look(self) -> None:

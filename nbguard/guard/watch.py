@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 
 from ..errors import Faults
 from ..report.judge import forecast
 from ..report.model import Report
+from ..unpatched import time
 from .front import View
 from .losses import Losses
 from .monitor import Monitor
@@ -22,9 +22,16 @@ class Watch:
     """A `quiet` one shows nothing until there is danger, or a worker is lost."""
 
     def __init__(
-        self, monitor: Monitor, view: View, quiet: bool, faults: Faults, on_danger: Callable[[Report], None]
+        self,
+        monitor: Monitor,
+        view: View,
+        quiet: bool,
+        faults: Faults,
+        on_danger: Callable[[Report], None],
+        may_show: Callable[[], bool],
     ) -> None:
         self._monitor, self.view, self._quiet, self._faults, self._on_danger = monitor, view, quiet, faults, on_danger
+        self._may_show = may_show
         self.endangered, self._losses = False, Losses(monitor, CALM_CPU_SHARE)
         self._drawn_s, self._cost_s, self._drawn_bytes = time.monotonic(), 0.0, 0
 
@@ -56,8 +63,9 @@ class Watch:
         if near or (outlook and outlook.warn) or self._losses.killed_for_memory or self._losses.pool_waits:
             self.endangered = True
             report = self._monitor.report()
-            with self._faults.contained("draw the warning"):
-                self.view.danger(report)
+            if self._may_show():
+                with self._faults.contained("draw the warning"):
+                    self.view.danger(report)
             self._on_danger(report)
-        elif self.endangered or not self._quiet:
+        elif (self.endangered or not self._quiet) and self._may_show():
             self.view.calm(timeline, outlook)

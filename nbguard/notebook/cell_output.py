@@ -7,14 +7,13 @@ messages in the order in which the front end will, and needs no lock.
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ..errors import Faults
 from ..probes.patches import Patches
+from ..unpatched import os, time
 from . import host
 
 Data = dict[str, object]

@@ -7,9 +7,7 @@ runs any cell, and the guard ends with the cell. So results, awaits, tracebacks 
 from __future__ import annotations
 
 import ast
-import os
 import sys
-import time
 from typing import Any
 
 from ..errors import Faults, Rescued
@@ -21,6 +19,7 @@ from ..probes.ledger import anon_bytes
 from ..probes.patches import Patches
 from ..probes.reach import Scope
 from ..units import MIB
+from ..unpatched import os, time
 from . import host
 from .front import ShellFront
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +14,7 @@ from ..probes.reach import Scope
 from ..report import live
 from ..report.model import Report
 from ..trace import folders
+from ..unpatched import event_loops_would_call_a_mock, os
 from . import host, typed_cells
 from .frame_file import Served
 from .shell_hooks import ShellHooks
@@ -97,6 +97,9 @@ class ShellFront(Front):
         if self._view == "text":
             return View()
         return NotebookView(self._shell, name, self._view == "widget", self._served)
+
+    def may_show(self) -> bool:
+        return not (self.in_kernel and event_loops_would_call_a_mock())
 
     def open_unseen(self, view: View) -> None:
         if self._served and self._blank_at is not None and host.cell_id(self._shell):

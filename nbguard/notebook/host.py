@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import stat
 import sys
-import time
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ..trace import descriptors, machine, notebooks
+from ..unpatched import os, time
 
 
 def current_shell() -> Any:

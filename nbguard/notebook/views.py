@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from ..guard.front import View
@@ -10,6 +9,7 @@ from ..report import live, poller
 from ..report.model import Report
 from ..report.verdict import Forecast
 from ..timeline.history import Timeline
+from ..unpatched import time
 from . import host
 from .cell_output import CellOutput, Data
 from .frame_file import FrameFile, Served

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +12,7 @@ from ..errors import contained
 from ..trace.frames import is_user_file
 from ..trace.ranks import Numbering
 from ..trace.spool import Spool
+from ..unpatched import os, public_os
 from .census.frame_locals import locals_of
 from .crash_dump import crash_dump
 from .environment import STARTUP_FOLDER
@@ -72,8 +72,8 @@ def watch_signals(probe: Hooked) -> None:
         if isinstance(target, int) and isinstance(number, int) and number and target:
             probe.write("signal", target=abs(target), signal=int(number))
 
-    probe.patches.observe(os, "kill", sent)
-    probe.patches.observe(os, "killpg", sent)  # a group's id is its leader's PID
+    probe.patches.observe(public_os, "kill", sent)
+    probe.patches.observe(public_os, "killpg", sent)  # a group's id is its leader's PID
 
 
 def watch_exit_codes(probe: Hooked, popen: type) -> None:

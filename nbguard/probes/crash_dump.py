@@ -6,10 +6,10 @@ import _signal  # type: ignore[import-not-found]  # `signal` and `weakref` take 
 import _weakref
 import ctypes
 import faulthandler
-import os
 
 from ..trace.descriptors import Lasting
 from ..trace.spool import Spool, fault_file
+from ..unpatched import os
 
 _FATAL = (_signal.SIGSEGV, _signal.SIGABRT, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE)
 _NOWHERE = 1 << 30  # no descriptor has this number

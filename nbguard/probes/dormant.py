@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import _thread
 import faulthandler
-import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from typing import Any
 from ..errors import contained
 from ..trace.spool import Spool
 from ..trace.threads import QuietThread, sleep_until_woken, wake_thread
+from ..unpatched import os
 from . import child_processes
 from .census.schedule import write_at_rest
 from .crash_dump import crash_dump

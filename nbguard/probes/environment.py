@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import MutableMapping
 
 from ..trace.spool import VARIABLE
+from ..unpatched import os
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 

@@ -7,7 +7,6 @@ makes on its behalf, the child would wait for ever on that module's lock.
 from __future__ import annotations
 
 import _thread
-import os
 import re
 import sys
 import warnings
@@ -15,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from ..trace import descriptors
+from ..unpatched import os
 
 LONGEST_WAIT_S = 5
 _WARNING = re.compile("This process .* is multi-threaded", re.IGNORECASE)  # so that no fork has to compile it

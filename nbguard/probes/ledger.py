@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import deque
 
 from ..trace import descriptors
 from ..trace.shared_memory import OwnSharedMemory
+from ..unpatched import os
 
 Site = tuple[str, int, str]  # file, line, function
 STEP_BYTES = 256 << 10

@@ -5,7 +5,6 @@ It calls only their public functions, and nothing that the user may have overrid
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterator
 from types import FunctionType
@@ -14,6 +13,7 @@ from typing import Any
 from ..trace.frames import is_user_file
 from ..trace.privacy import allowed_environment
 from ..trace.ranks import rank_in
+from ..unpatched import os
 from . import runtimes
 from .hooks import Hooked
 from .inspection import attributes, class_attribute, class_name, imported, module_name

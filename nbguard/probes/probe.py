@@ -5,11 +5,9 @@ from __future__ import annotations
 import _thread
 import atexit
 import faulthandler
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from time import thread_time
 from typing import TYPE_CHECKING, Any
 
 from ..errors import contained
@@ -17,6 +15,7 @@ from ..trace.editable import editable_packages
 from ..trace.frames import add_library_folders, is_user_file, source_lines
 from ..trace.spool import VARIABLE, Spool
 from ..trace.threads import QuietThread
+from ..unpatched import os, time
 from . import child_processes, libraries, milestones, runtimes
 from .census.schedule import Censuses
 from .crash_dump import crash_dump
@@ -207,7 +206,7 @@ class Probe:
     def _watch(self) -> None:
         interval_s, stopping = 0 if self._censuses.overdue else BUSY_INTERVAL_S, self._stopping
         while not stopping.acquire(timeout=interval_s):
-            busy, began_s, safe_s = False, thread_time(), BLOCKED_INTERVAL_S
+            busy, began_s, safe_s = False, time.thread_time(), BLOCKED_INTERVAL_S
             with _fence, contained("look at the process"):
                 if not self.spool.exists():  # the run is over, and this process lives on
                     if self in _running:
@@ -221,7 +220,7 @@ class Probe:
             interval_s = BUSY_INTERVAL_S if busy else min(max(interval_s, BUSY_INTERVAL_S) * 1.2, longest_s)
             self._rose_s = self.spool.now() if self.sampler.take_new_height() else self._rose_s
             if (level_s := self.spool.now() - self._rose_s) > LEVEL_AFTER_S:
-                affordable_s = min((thread_time() - began_s) / LEVEL_TIME_SHARE, level_s / 2, IDLE_INTERVAL_S)
+                affordable_s = min((time.thread_time() - began_s) / LEVEL_TIME_SHARE, level_s / 2, IDLE_INTERVAL_S)
                 interval_s = max(interval_s, affordable_s)
             interval_s = min(interval_s, safe_s)
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from time import perf_counter, process_time, thread_time
 from types import FrameType
 from typing import Any
 
 from ..trace import descriptors
 from ..trace import frames as meaning
 from ..units import MIB
+from ..unpatched import os, time
 from .inspection import attributes
 from .ledger import STEP_BYTES, Ledger, Site, read_numbers
 from .reach import Scope
@@ -135,7 +134,7 @@ class Sampler:
     def _wants_tracing(self) -> bool:
         """Whether memory has reached a new height since the last burst. A level run is never traced again."""
         level_bytes = self._ledger.level_bytes
-        if self._tracer.active or perf_counter() - self._tracer.ended_s < 0.25 or self.importing:
+        if self._tracer.active or time.perf_counter() - self._tracer.ended_s < 0.25 or self.importing:
             return False
         if level_bytes - self._traced_bytes < max(8 * MIB, (self._traced_bytes - self._first_bytes) // 10):
             return False
@@ -161,7 +160,7 @@ class Sampler:
         if stack != self.stack:
             self._still_s = now_s
         if ran or stack != self.stack:
-            self._blocked_s, self._blocked_cpu_s = now_s, process_time() - thread_time()
+            self._blocked_s, self._blocked_cpu_s = now_s, time.process_time() - time.thread_time()
         state, since_s = "moved", now_s
         if now_s - self._blocked_s >= STILL_AFTER_S:
             state, since_s = "blocked", self._blocked_s
@@ -173,7 +172,7 @@ class Sampler:
 
     def write_stack(self, why: str, stack: list[Site], since_s: float = 0) -> None:
         frames = meaning.shortened([meaning.describe(*site) for site in stack])
-        idle = process_time() - thread_time() - self._blocked_cpu_s < IDLE_CPU_S  # native threads too
+        idle = time.process_time() - time.thread_time() - self._blocked_cpu_s < IDLE_CPU_S  # native threads too
         locked = why == "blocked" and idle and _is_locked(self.thread)
         self._write("stack", why=why, since=since_s, frames=frames, locked=locked)
 

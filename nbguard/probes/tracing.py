@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat, tee
 from operator import attrgetter, itemgetter
-from time import perf_counter
 from types import CodeType
 from typing import Any
 
 from ..trace import descriptors
+from ..unpatched import time
 from .inspection import imported
 from .ledger import STATM, Ledger, Site
 from .reach import Scope, defined_in, reachable
@@ -85,7 +85,7 @@ class Tracer:
         monitoring.use_tool_id(self._tool, "nbguard")
         self._ledger.settle(traced=False)
         self._calls, self._ledger.site = running[::-1], running[0] if running else None
-        self._burst, self._began_s, events = Burst(), perf_counter(), monitoring.events
+        self._burst, self._began_s, events = Burst(), time.perf_counter(), monitoring.events
         monitoring.register_callback(self._tool, events.LINE, self._burst.on_line)
         for event in (events.PY_RETURN, events.PY_YIELD):
             monitoring.register_callback(self._tool, event, self._burst.on_leave)
@@ -122,7 +122,7 @@ class Tracer:
         Code that is seen running, and that no name led to, is followed from now on.
         """
         self.replay()
-        spent = self._burst and (self._burst.replayed == EVENTS or perf_counter() - self._began_s > LONGEST_S)
+        spent = self._burst and (self._burst.replayed == EVENTS or time.perf_counter() - self._began_s > LONGEST_S)
         if self._burst and (spent or _compiles_python()):
             self.stop()
         if self._burst and (new := [scope for scope in scopes if id(scope[0]) not in self._watched]):
@@ -136,7 +136,7 @@ class Tracer:
         self.detach()
 
     def detach(self) -> None:
-        tool, self._tool, self._burst, self.ended_s = self._tool, None, None, perf_counter()
+        tool, self._tool, self._burst, self.ended_s = self._tool, None, None, time.perf_counter()
         if tool is not None:
             while self._watched:
                 self._monitoring.set_local_events(tool, self._watched.popitem()[1], 0)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..trace import records as r
+from ..unpatched import os
 from . import compaction
 
 MAX_CENSUSES = 14  # the latest; the first two are kept as well

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import NbguardError
+from ..unpatched import os, time
 from . import folders, machine, notes
 from .folders import KEEP_BYTES, KEEP_RUNS
 from .reader import MAX_LINE_BYTES, TraceReader, parse

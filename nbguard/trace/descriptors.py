@@ -11,12 +11,13 @@ import ctypes
 import errno
 import fcntl
 import io
-import os
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import repeat, tee
 from operator import itemgetter
+
+from ..unpatched import os
 
 HIGH_NUMBERS = range(960, 1024)  # the top of the usual limit
 _libc = ctypes.PyDLL(None)  # unlike CDLL and the os module, it keeps the GIL

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from contextlib import suppress
 from itertools import pairwise
 
+from ..unpatched import os
 from .descriptors import read_whole
 
 _MAPPING = r"(?m)^MAPPING\b[^=\n]*= *\{(.*)\}"  # in setuptools' __editable___*_finder.py

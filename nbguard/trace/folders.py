@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import time
 import zlib
 from contextlib import suppress
+
+from ..unpatched import open, os, time
 
 TRACE, SEEN = "trace.jsonl", "seen"
 REPORT_HTML, REPORT_TEXT, VERDICT = "report.html", "report.txt", "verdict.html"

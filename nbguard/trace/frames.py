@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 import linecache
-import os
 import re
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
 
+from ..unpatched import os
 from .descriptors import read_whole
 
 MAX_SOURCE_BYTES = 1 << 20

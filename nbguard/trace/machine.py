@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import time
 from contextlib import suppress
 
+from ..unpatched import open, os, time
 from . import descriptors
 
 

@@ -6,13 +6,14 @@ Jupyter saves in place, so a file keeps its inode and time of birth. A saved not
 from __future__ import annotations
 
 import ctypes
-import os
 import re
 import struct
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+from ..unpatched import open, os
 
 MOVED = "moved"  # as a `notebook_id`: the name was stale already, and the file was not found
 MAX_FILES, MAX_BYTES = 20, 32 << 20  # searched for cell ids

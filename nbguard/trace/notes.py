@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from ..unpatched import open, os
 from . import folders
 
 AWAITS_RERUN = "awaits-rerun.json"  # what ran out of memory; removed once a rerun has completed

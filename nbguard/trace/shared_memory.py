@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-import time
 
 from ..units import MIB
+from ..unpatched import time
 from . import descriptors
 
 RECHECK_S = 2  # where there is none. A DataLoader's batches in /dev/shm move the same counters all the time

@@ -6,10 +6,9 @@ Linux it is a memory file of the recorder's, reached through /proc, so no full o
 
 from __future__ import annotations
 
-import json
-import os
-import time
+from json import dumps
 
+from ..unpatched import os, time
 from . import descriptors
 
 VARIABLE = "NBGUARD_PROBE"
@@ -62,5 +61,5 @@ class Spool:
 
     def write(self, kind: str, /, **fields: object) -> bool:
         # The first newline ends the line of a writer that was killed halfway.
-        line = "\n" + json.dumps({"k": kind, "t": self.now(), **fields}, default=str) + "\n"
+        line = "\n" + dumps({"k": kind, "t": self.now(), **fields}, default=str) + "\n"
         return self.exists() and descriptors.append(self.path, line.encode())

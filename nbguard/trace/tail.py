@@ -6,12 +6,12 @@ last words of a process that crashed before its relay thread could run.
 
 from __future__ import annotations
 
-import os
 import select
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..unpatched import os
 from .descriptors import raised
 from .threads import QuietThread
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each number, 1 ms for a mask
 import _thread
 import ctypes
-import os
 from collections.abc import Callable
 
 from ..errors import contained
+from ..unpatched import os
 
 WAKE_SIGNAL = _signal.SIGURG  # ignored by default, so one that reaches another thread does nothing
 _TGKILL = {"x86_64": 234, "aarch64": 131}.get(os.uname().machine)  # glibc has had a function only since 2.30

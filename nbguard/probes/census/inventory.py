@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import takewhile
 from threading import get_native_id
-from time import thread_time
 from types import FrameType
 from typing import Any
 
 from ...trace.frames import is_user_file
 from ...trace.labels import SHARED
 from ...units import KIB
+from ...unpatched import time
 from ..inspection import attributes, bases, class_name, imported, is_instance
 from ..ledger import anon_bytes
 from ..reach import is_users_class
@@ -82,12 +82,12 @@ class _Stocktaking(Walk):
         if count < FEWEST_ROWS:
             return super().add_items(node, items, count, delay)
         node.count, node.sealed = count, True
-        counts, rows, end_s = reference_counts(items), Rows(), thread_time() + SAMPLE_S
+        counts, rows, end_s = reference_counts(items), Rows(), time.thread_time() + SAMPLE_S
         theirs = sum(id(item) >> _ARENA in self._arenas and n > 1 for item, n in zip(items, counts, strict=True))
         if not items or theirs > len(items) / 2:  # a slice of its parent's rows
             return None
         taken = 0
-        while taken < len(items) and (taken < 8 or thread_time() < end_s):
+        while taken < len(items) and (taken < 8 or time.thread_time() < end_s):
             rows.add(items[taken], counts[taken])
             taken += 1
         self.samples[id(node)], node.opaque = rows, not rows.whole

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...trace import descriptors
 from ...units import MIB
+from ...unpatched import os
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 ASK_FROM_BYTES = 2 * MIB  # smaller buffers are taken to be in RAM

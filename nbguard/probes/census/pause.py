@@ -9,13 +9,13 @@ import ctypes
 import gc
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import methodcaller
 
 from ...trace import descriptors
+from ...unpatched import time
 from ..sampler import threads
 
 LONGEST_S = 0.15

@@ -6,10 +6,10 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from functools import _lru_cache_wrapper
-from time import thread_time
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from ...unpatched import time
 from ..inspection import attributes, class_dict, class_name, imported, module_name
 from .object_kinds import MACHINERY
 from .walk import SCALARS, Walk
@@ -64,12 +64,13 @@ class Registries:
         named = [attributes(value).get("__name__") for value in values if type(value) is ModuleType]
         named += [value.__module__ for value in values if type(value) is FunctionType]
         packages = [name.partition(".")[0] for name in (*running, *named) if type(name) is str]
-        end_s, by_package = thread_time() + seconds, {package: list[str]() for package in set(packages) - MACHINERY}
+        end_s = time.thread_time() + seconds
+        by_package = {package: list[str]() for package in set(packages) - MACHINERY}
         for name in list(sys.modules):
             by_package.get(name.partition(".")[0], []).append(name)
         rest = (name for names in sorted(by_package.values(), key=len) for name in names)
         for name in dict.fromkeys([*running, *rest]):
-            if thread_time() > end_s:
+            if time.thread_time() > end_s:
                 return
             for path, value in _containers(name, sys.modules.get(name)) if name not in ("sys", "__main__") else ():
                 length = value.cache_info().currsize if type(value) is _lru_cache_wrapper else len(value)

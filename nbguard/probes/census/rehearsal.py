@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from time import monotonic, thread_time
 
 from ...trace.frames import DATA
 from ...units import GIB, MIB
+from ...unpatched import time
 from ..inspection import attributes
 from ..ledger import anon_bytes
 from ..sampler import Sampler
@@ -35,7 +35,7 @@ class Rehearsal:
         self._legacy = self._inherited = inherited
         self._copies, self._spikes = Copies(inherited), Spikes()
         self._credit_s, self._taken_s = BURST_S, -1e9
-        self._looked_s = self._rose_s = monotonic()
+        self._looked_s = self._rose_s = time.monotonic()
         self._age_s, self._due_age_s = 0.0, FIRST_AGE_S  # imports do not count
         self._taken_bytes = self._high_bytes = self._listed_high_bytes = sampler.level_bytes
         self._written_steps = self._workers = 0
@@ -53,7 +53,7 @@ class Rehearsal:
 
     def consider(self, is_loader: bool) -> None:
         """From the probe's thread, at each look."""
-        now_s, level_bytes, importing = monotonic(), self._sampler.level_bytes, self._sampler.importing
+        now_s, level_bytes, importing = time.monotonic(), self._sampler.level_bytes, self._sampler.importing
         self._age_s += 0 if importing else now_s - self._looked_s
         self._credit_s = min(BURST_S, self._credit_s + (now_s - self._looked_s) * TIME_SHARE)
         self._looked_s, is_due = now_s, self._age_s >= self._due_age_s
@@ -78,7 +78,7 @@ class Rehearsal:
     def before_worker(self) -> None:
         """Its forks must know what is not their own."""
         self._workers += 1
-        if monotonic() - self._taken_s > FRESH_S * self._is_level() and self._credit_s > -BURST_S:
+        if time.monotonic() - self._taken_s > FRESH_S * self._is_level() and self._credit_s > -BURST_S:
             self._take()
 
     def at_milestone(self) -> None:
@@ -119,7 +119,7 @@ class Rehearsal:
         return abs(self._spikes.level_bytes - self._taken_bytes) < 2 * RISE_BYTES
 
     def _take(self) -> None:
-        began_s = thread_time()
+        began_s = time.thread_time()
         self._spikes.look(self._sets_up())
         try:
             namespace = attributes(sys.modules.get("__main__")) if self._namespace is None else self._namespace
@@ -128,7 +128,7 @@ class Rehearsal:
             self.write_progress()
         finally:
             self._spikes.look(self._sets_up())
-            self._credit_s -= thread_time() - began_s
-            self._taken_s, self._due_age_s = monotonic(), max(FIRST_AGE_S, 2 * self._age_s)
+            self._credit_s -= time.thread_time() - began_s
+            self._taken_s, self._due_age_s = time.monotonic(), max(FIRST_AGE_S, 2 * self._age_s)
             self._taken_bytes = self._spikes.level_bytes
             self._high_bytes = self._listed_high_bytes = max(self._high_bytes, self._taken_bytes)

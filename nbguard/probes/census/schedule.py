@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import resource
 import sys
 from collections.abc import Mapping
 from math import inf
-from time import thread_time
 
 from ...trace.spool import Spool
 from ...units import GIB, MIB
+from ...unpatched import os, time
 from ..inspection import attributes
 from ..sampler import Sampler
 from . import take
@@ -105,10 +104,10 @@ class Censuses:
             return
         if (used_bytes := self._is_due()) is None:
             return
-        began_s, at_s, self.overdue = thread_time(), self._spool.now(), False
+        began_s, at_s, self.overdue = time.thread_time(), self._spool.now(), False
         try:
             namespace = attributes(sys.modules.get("__main__")) if self._namespace is None else self._namespace
             self._spool.write("census", t=at_s, pid=os.getpid(), **self._taker.take(namespace, sampler.thread))
         finally:
-            self._schedule.taken(used_bytes, self._spool.now(), thread_time() - began_s)
+            self._schedule.taken(used_bytes, self._spool.now(), time.thread_time() - began_s)
             self._level_bytes, self._faults = sampler.level_bytes, self._count_faults()

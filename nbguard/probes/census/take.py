@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from time import thread_time
 from types import FrameType
 from typing import Any
 
 from ...trace.frames import is_user_file
 from ...units import MIB
+from ...unpatched import time
 from ..ledger import anon_bytes
 from ..sampler import thread_tops
 from . import calls, registries, roots, totals
@@ -90,7 +90,7 @@ class CensusTaker:
             return self._take(namespace, busiest)
 
     def _take(self, namespace: Mapping[str, object], busiest: int | None) -> Fields:
-        began_s = thread_time()
+        began_s = time.thread_time()
         garbage = newest_garbage() if self._wants_garbage else []  # first: the walk makes objects too
         size_bytes, self._count = anon_bytes(), self._count + 1
         threads = {native: roots.working_frames(top) for native, top in thread_tops().items()}
@@ -101,7 +101,7 @@ class CensusTaker:
             roots.add_namespace(walk, namespace)
             for thread in running:
                 roots.add_users_frames(walk, thread)
-            walk.run(max(WALK_S / 4, WALK_S - (thread_time() - began_s)))  # less what listing garbage took
+            walk.run(max(WALK_S / 4, WALK_S - (time.thread_time() - began_s)))  # less what listing garbage took
             tree = totals.add_up(walk)
             walk.start_again()
             registries.add_known(walk)

@@ -9,9 +9,9 @@ from collections import Counter, deque
 from functools import partial
 from itertools import chain, compress, filterfalse, repeat
 from operator import is_, is_not, itemgetter, methodcaller
-from time import thread_time
 from typing import Any
 
+from ...unpatched import time
 from .walk import Walk, reference_counts
 
 NEWEST = 3000
@@ -33,8 +33,8 @@ class FreedHeap:
         """glibc visits every free block for this, so once that has taken long it is not asked again."""
         if self._ask is None:
             return None
-        began_s, free_bytes = thread_time(), int(self._ask().free_bytes)
-        self._ask = self._ask if thread_time() - began_s < 0.01 else None
+        began_s, free_bytes = time.thread_time(), int(self._ask().free_bytes)
+        self._ask = self._ask if time.thread_time() - began_s < 0.01 else None
         return free_bytes
 
 

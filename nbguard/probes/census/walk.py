@@ -6,11 +6,11 @@ import resource
 import sys
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
-from time import perf_counter, thread_time
 from typing import Any
 
 from ...errors import from_signal_handler
 from ...trace.labels import COPIED, OPTIMIZER_STATE, SHARED, VIEWS
+from ...unpatched import time
 from . import pages
 
 MAX_NODES = 2500  # from one set of roots; with their totals, about 2 MiB
@@ -81,7 +81,7 @@ class Walk:
         self._expanders: dict[int, Expand | None] = {}
         self._waiting: list[tuple[int, int, Node]] = []
         self._owners: dict[int, Node] = {}
-        self._faults, self._latest_s = page_faults(), perf_counter() + longest_s
+        self._faults, self._latest_s = page_faults(), time.perf_counter() + longest_s
 
     def has_seen(self, value: object) -> bool:
         return id(value) in self._owners
@@ -129,9 +129,9 @@ class Walk:
 
     def run(self, seconds: float) -> None:
         """Until nothing is left, or the budget is spent. It can be taken up again with more roots."""
-        end_s, visits = thread_time() + seconds, 0
+        end_s, visits = time.thread_time() + seconds, 0
         while self._waiting and len(self.nodes) < self.max_nodes:
-            if visits % 8 == 0 and (thread_time() > end_s or self._must_stop()):
+            if visits % 8 == 0 and (time.thread_time() > end_s or self._must_stop()):
                 return
             visits += 1
             node = heappop(self._waiting)[2]
@@ -154,7 +154,9 @@ class Walk:
         self.nodes, self._waiting = [], []
 
     def _must_stop(self) -> bool:
-        return perf_counter() > self._latest_s or (self.forked and page_faults() - self._faults > self.may_copy_pages)
+        if time.perf_counter() > self._latest_s:
+            return True
+        return self.forked and page_faults() - self._faults > self.may_copy_pages
 
     def close(self) -> None:
         """Let go of every object now: nodes refer to one another."""
