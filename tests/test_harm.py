@@ -104,6 +104,31 @@ for _ in range(3):
     interpreters.run_string(other, 'for _ in range(2_000_000): pass')
     interpreters.destroy(other)
 print('alive')""",
+    "a warning from a wrapped method": """
+import multiprocessing, warnings
+class Worker(multiprocessing.get_context('fork').Process):
+    @staticmethod
+    def _Popen(worker):
+        warnings.warn('told to the caller of start', stacklevel=3)
+        return multiprocessing.get_context('fork').Process._Popen(worker)
+    def run(self):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.warn('told to the caller of run', stacklevel=2)
+        print(seen[0].filename, seen[0].lineno)
+with warnings.catch_warnings(record=True) as seen:
+    (worker := Worker()).start()
+worker.join()
+print(seen[0].filename == __file__)""",
+    "a warning from a hooked import": """
+import os, sys, warnings
+os.makedirs('library/deepspeed/runtime', exist_ok=True)
+for file in ('__init__', 'runtime/__init__', 'runtime/engine'):
+    with open(f'library/deepspeed/{file}.py', 'w') as module:
+        module.write('import warnings; warnings.warn(__name__, stacklevel=2)')
+sys.path.insert(0, 'library')
+with warnings.catch_warnings(record=True) as seen:
+    import deepspeed.runtime.engine
+print([warning.filename == __file__ for warning in seen])""",
     "a callable target": """
 import multiprocessing
 class Work:

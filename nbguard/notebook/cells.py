@@ -16,7 +16,7 @@ from ..guard.inside import Code, GuardedCode, OnDanger
 from ..guard.standby import Standby
 from ..options import Options
 from ..probes.ledger import anon_bytes
-from ..probes.patches import Patches
+from ..probes.patches import Patches, skipped_by_warnings
 from ..probes.reach import Scope
 from ..units import MIB
 from ..unpatched import os, time
@@ -78,6 +78,7 @@ class _GuardedCell:
         if run.options.rescue:
             self._patches.replace(shell, "showtraceback", self._showtraceback)
 
+    @skipped_by_warnings
     def _showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
         error = (exc_tuple or sys.exc_info())[1]
         if error is not None and isinstance(self.run, GuardedCode) and (rescued := self.run.rescued(error)) is not None:

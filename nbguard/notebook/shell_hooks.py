@@ -12,7 +12,7 @@ from typing import Any
 from ..diagnosis.endings import SENDS_SIGNALS
 from ..errors import contained
 from ..probes.hooks import Patching
-from ..probes.patches import Patches, hide_frame
+from ..probes.patches import Patches, hide_frame, skipped_by_warnings
 from ..probes.reach import Scope
 from ..trace.tail import TAIL_BYTES
 from .sources import Sources
@@ -42,6 +42,7 @@ class ShellHooks:
                 self._probe.spool.write("statement", file=code.co_filename, line=line)
         return self._run_code(code, *args, **kwargs)  # a coroutine, so this frame is in no traceback
 
+    @skipped_by_warnings
     def _around_command(self, *args: Any, **kwargs: Any) -> Any:
         """The arguments pass as they are: Colab's shell takes more than IPython's."""
         shell, spool, patches = self._shell, self._probe.spool, Patches()

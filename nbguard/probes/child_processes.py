@@ -19,7 +19,7 @@ from .environment import STARTUP_FOLDER
 from .exceptions import record_error
 from .hooks import Hooked
 from .inspection import attributes, class_attribute
-from .patches import hide_frame
+from .patches import hide_frame, skipped_by_warnings
 from .reach import defined_in, scopes_of
 
 
@@ -90,6 +90,7 @@ def watch_fork_server(probe: Hooked, _: type) -> None:
     spawn = sys.modules["multiprocessing.spawn"]
     original = spawn.get_preparation_data
 
+    @skipped_by_warnings
     def get_preparation_data(name: str) -> dict[str, object]:
         data = original(name)
         if probe.patches.active and sys._getframe(1).f_globals.get("__name__") == "multiprocessing.popen_forkserver":
@@ -121,6 +122,7 @@ def watch_workers(probe: Hooked, base_process: type) -> None:
     probe.patches.surround(base_process, "start", starts.before, starts.after)
     original, noted = vars(base_process)["exitcode"], set()
 
+    @skipped_by_warnings
     def exitcode(process: Any) -> int | None:
         try:
             code = original.fget(process)
@@ -224,6 +226,7 @@ def _worker_starts(probe: Hooked, process: Any) -> None:
 
 
 def _reporting(probe: Hooked, run: Callable[[], None]) -> Callable[[], None]:
+    @skipped_by_warnings
     def reporting() -> None:
         try:
             run()

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from ..errors import contained
 from ..trace.spool import Spool
-from .patches import Patches, hide_frame
+from .patches import Patches, hide_frame, skipped_by_warnings
 from .reach import Scope
 from .sampler import Sampler
 
@@ -77,6 +77,7 @@ class ImportWatcher:
         return spec
 
     def _follow(self, loader: Any) -> None:
+        @skipped_by_warnings
         def exec_module(module: ModuleType) -> None:
             vars(loader).pop("exec_module", None)
             try:

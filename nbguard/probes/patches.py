@@ -5,12 +5,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import contained
 from .inspection import class_attribute
 
 _ABSENT = object()
+# `warnings` skips a frame whose file name holds both "importlib" and "_bootstrap". From 3.11, `logging` does too.
+_WRAPPER_FILE = "<nbguard wrapper, skipped like importlib._bootstrap>"
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def skipped_by_warnings(wrapper: _Function) -> _Function:
+    """For each function that stands between the program and its callee, whose warnings count frames to find a place."""
+    wrapper.__code__ = wrapper.__code__.replace(co_filename=_WRAPPER_FILE)
+    return wrapper
 
 
 class Patches:
@@ -43,6 +52,7 @@ class Patches:
                     observer(*args, **kwargs)
 
         @functools.wraps(original)
+        @skipped_by_warnings
         def observed(*args: Any, **kwargs: Any) -> Any:
             try:
                 tell(before, args, kwargs)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from ..errors import contained
 from .hooks import Hooked
 from .inspection import attributes, imported, is_instance
-from .patches import hide_frame
+from .patches import hide_frame, skipped_by_warnings
 
 
 def started() -> dict[str, object]:
@@ -66,6 +66,7 @@ def watch_spawn(probe: Hooked, task_class: type) -> None:
 
 
 def _announcing(function: Callable[..., object], note_index: Callable[[object], None]) -> Callable[..., object]:
+    @skipped_by_warnings
     def announcing(*args: object, **kwargs: object) -> object:
         try:
             with contained("note a rank's index"):
