@@ -129,6 +129,10 @@ sys.path.insert(0, 'library')
 with warnings.catch_warnings(record=True) as seen:
     import deepspeed.runtime.engine
 print([warning.filename == __file__ for warning in seen])""",
+    "a temporary folder of its own": """
+import os, tempfile
+os.environ['TMPDIR'] = os.getcwd()
+print(tempfile.gettempdir() == os.getcwd())""",
     "a callable target": """
 import multiprocessing
 class Work:
@@ -185,6 +189,21 @@ def kernel(tmp_path_factory):
 def test_a_cell_does_the_same(kernel, name):
     plain, guarded = kernel.run(PROGRAMS[name]), kernel.run("%%guard\n" + PROGRAMS[name])
     assert (guarded.ended, guarded.stdout) == ("ok", plain.stdout), guarded.errors
+
+
+@pytest.mark.parametrize("magic", ["%load_ext nbguard", "%%guard"])
+def test_a_magic_leaves_the_temporary_folder_undecided(tmp_path, magic):
+    """ipykernel itself asks for the folder with every cell, so this is a plain IPython shell."""
+    source = f"""
+import tempfile
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+if {magic!r} == '%%guard':
+    shell.run_cell('%load_ext nbguard')
+tempfile.tempdir = None
+shell.run_cell({magic!r} + '\\nimport os; os.environ["TMPDIR"] = os.getcwd()').raise_error()
+print(tempfile.gettempdir())"""
+    assert script(source, tmp_path).stdout == f"{tmp_path}\n"
 
 
 def test_none_of_the_users_methods_is_called(kernel):

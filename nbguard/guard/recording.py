@@ -13,7 +13,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import IO, Any
@@ -124,9 +123,7 @@ class Recording:
             launcher.wait()
         pid, descriptor = map(int, _answer(launcher.stdout).split())
         self._recorder = pid, machine.start_time(pid)
-        with suppress(OSError):  # without it, only the stacks of crashes are lost
-            self._scratch = os.path.join(tempfile.gettempdir(), folders.SCRATCH_PREFIX + self.id)
-            os.mkdir(self._scratch, 0o700)
+        self._scratch = folders.create_scratch_folder(self.id) or ""  # without it, the stacks of crashes are lost
         path = f"/proc/{pid}/fd/{descriptor}"
         try:
             os.close(os.open(path, os.O_WRONLY))

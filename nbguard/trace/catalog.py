@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -114,9 +113,8 @@ class SavedRun:
 
     def remove_scratch(self) -> None:
         """Clear up after a recorder that was killed with its kernel."""
-        scratch = Path(self.header.scratch)
-        if scratch == Path(tempfile.gettempdir(), folders.SCRATCH_PREFIX + self.folder.name) and not self.running:
-            shutil.rmtree(scratch, ignore_errors=True)
+        if self.header.scratch in folders.scratch_folders(self.folder.name) and not self.running:
+            shutil.rmtree(self.header.scratch, ignore_errors=True)
 
 
 def saved_runs(parent: Path | None = None, unlisted: bool = False) -> list[SavedRun]:

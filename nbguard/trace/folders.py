@@ -97,6 +97,20 @@ def spare_folders(home: str) -> list[str]:
     return [os.path.join(spare, name) for spare in spare_parents(parent)]
 
 
+def scratch_folders(run_id: str) -> list[str]:
+    """Where a run's temporary files may go, best first. `tempfile.gettempdir()` would fix the program's answer too."""
+    chosen = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
+    return [os.path.join(os.path.abspath(root), SCRATCH_PREFIX + run_id) for root in (*chosen, *SPARE_ROOTS)]
+
+
+def create_scratch_folder(run_id: str) -> str | None:
+    for folder in scratch_folders(run_id):
+        with suppress(OSError):
+            os.mkdir(folder, 0o700)
+            return folder
+    return None
+
+
 def locate(home: str) -> str:
     """The folder that has the run's whole trace."""
     return next((spare for spare in spare_folders(home) if os.path.exists(os.path.join(spare, TRACE))), home)
