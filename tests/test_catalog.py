@@ -1,8 +1,10 @@
 """Finding saved runs, telling whether they still run, and pruning them."""
 
 import os
+import sys
 
 import pytest
+from harness import nbguard
 
 from nbguard.errors import NbguardError
 from nbguard.trace import catalog, folders, machine, writer
@@ -86,6 +88,25 @@ def test_pruning_spares_what_matters(save, tmp_path, monkeypatch):
     assert [run.folder for run in catalog.saved_runs()] == spared
     assert [path.name for path in annotated.iterdir()] == ["notes.txt"]
     assert not seen.exists()
+
+
+@pytest.mark.parametrize(
+    ("program", "is_kept"),
+    [
+        ("os.kill(os.getpid(), 9)", True),
+        ("worker = Process(target=os.abort); worker.start(); worker.join(); os._exit(1)", True),
+        ("raise ValueError", False),
+    ],
+    ids=["killed", "a worker crashed", "an exception"],
+)
+def test_a_commands_death_is_kept_until_its_report_is_read(tmp_path, monkeypatch, program, is_kept):
+    monkeypatch.setattr(catalog, "KEEP_RUNS", 0)
+    program = f"import os; from multiprocessing import Process; {program}"
+    assert nbguard("run", "--", sys.executable, "-c", program, cwd=tmp_path).returncode
+    catalog.prune(tmp_path / "runs")
+    assert (nbguard("report", cwd=tmp_path).returncode == 0) == is_kept
+    catalog.prune(tmp_path / "runs")
+    assert catalog.saved_runs(tmp_path / "runs") == []
 
 
 def test_pruning_keeps_to_the_size_budget_and_follows_no_link(save, tmp_path, tmp_path_factory, monkeypatch):

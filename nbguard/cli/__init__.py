@@ -82,8 +82,12 @@ def _write_page(path: str, html: str) -> None:
 def _report(arguments: argparse.Namespace) -> Report:
     if arguments.action == "report":
         from ..report.saved import open_report
+        from ..trace.catalog import find
 
-        return open_report(_run_name(arguments.run))
+        run = find(name := _run_name(arguments.run))
+        report = open_report(name or run)
+        run.mark_read()
+        return report
     from ..report.model import Report
     from .explain import explain
 

@@ -16,6 +16,7 @@ from ..guard.life import Run
 from ..guard.reruns import Reruns, origin_of
 from ..options import Options
 from ..probes.environment import Inheritance
+from ..trace import notes
 from ..trace.jobs import job_of
 from ..trace.tail import Relay, as_text, file_tail
 
@@ -126,6 +127,9 @@ class GuardedCommand(Run):
             from ..trace.catalog import find
 
             report = open_report(find(self.recording.folder))
+            failure = report.verdict.first_failure
+            if report.cause == "host-oom" or (failure and failure.signal):
+                notes.write(self.recording.folder, notes.DEATH, report.cause)
             troubled = report.verdict.needs_attention or report.cause
             if troubled or report.rerun:
                 say(f"\n{report.to_text()}" if troubled else f"nbguard: {report.rerun}")

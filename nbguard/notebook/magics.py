@@ -115,7 +115,10 @@ def _act(cells: Cells, offers: Offers, line: str, scope: Scope) -> Any:
         case "off", "":
             cells.turn_off()
         case "report", _:
-            return open_report(name_in(typed))
+            run = catalog.find(name := name_in(typed))
+            report = open_report(name or run)
+            run.mark_read()
+            return report
         case "fix", _:
             return offers.offer(*_fix_arguments(typed))
         case "plan", _:

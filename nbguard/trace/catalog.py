@@ -83,8 +83,14 @@ class SavedRun:
         return self.end.how == "died" if self.end else not self.running
 
     @property
+    def command_died(self) -> bool:
+        """`nbguard run` outlives its command, so its trace has an ordinary end also after a death."""
+        by_signal = self.end is not None and self.end.how == "error" and (self.end.code or 0) < 0
+        return by_signal or (self.folder / notes.DEATH).exists()
+
+    @property
     def unseen_death(self) -> bool:
-        return self.died and not (self.folder / folders.SEEN).exists()
+        return (self.died or self.command_died) and not (self.folder / folders.SEEN).exists()
 
     @property
     def troubled(self) -> bool:
@@ -110,6 +116,11 @@ class SavedRun:
         if folders.is_run_id(self.folder.name):
             with suppress(OSError):
                 folders.save(self.folder, folders.SEEN, "")
+
+    def mark_read(self) -> None:
+        """Its report has been asked for. A kernel's death counts as seen only once its notebook has shown it."""
+        if self.header.mode == "command" and self.unseen_death:
+            self.mark_seen()
 
     def remove_scratch(self) -> None:
         """Clear up after a recorder that was killed with its kernel."""

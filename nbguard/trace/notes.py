@@ -12,7 +12,8 @@ from . import folders
 
 AWAITS_RERUN = "awaits-rerun.json"  # what ran out of memory; removed once a rerun has completed
 OFFERED = "offered.json"  # the fixes that `%guard fix` has offered, and under which cells
-NOTES = (AWAITS_RERUN, OFFERED)
+DEATH = "death.json"  # a process of this `nbguard run` was killed or crashed, whatever the command then exited with
+NOTES = (AWAITS_RERUN, OFFERED, DEATH)
 
 
 def write(folder: str | os.PathLike[str], name: str, value: object) -> None:
