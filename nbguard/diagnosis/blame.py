@@ -87,6 +87,8 @@ def remote_frames(timeline: Timeline, message: str) -> list[Frame]:
 
 
 def statement_at(timeline: Timeline, t: float) -> Frame | None:
+    if timeline.last_cell_end and timeline.last_cell_end.t < t:
+        return None  # the cell was over, so a thread or a subshell was at work
     running = [statement for statement in timeline.statements if statement.t <= t]
     return Frame(running[-1].file, running[-1].line, "<module>", user=True) if running else None
 

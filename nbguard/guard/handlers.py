@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 from collections.abc import Callable
 from types import FrameType
 
@@ -25,7 +26,7 @@ class Handler:
     def give_back(self) -> None:
         if self in _borrowed:
             _borrowed.remove(self)
-            if self.in_place:
+            if self.in_place and threading.current_thread() is threading.main_thread():  # or it stays, and idles
                 signal.signal(self.number, self._previous or signal.SIG_DFL)
 
 

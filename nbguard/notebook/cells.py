@@ -2,12 +2,16 @@
 
 A guarded cell is not run by nbguard. Its magic line becomes a call that begins the guard, IPython runs the rest as it
 runs any cell, and the guard ends with the cell. So results, awaits, tracebacks and Run All need no imitation.
+
+A subshell of ipykernel 7 runs its cells in a thread of its own, beside the main shell's. A guard ends only with a cell
+of the thread that began it. `%guard on` and standby follow a subshell's cell only while the main shell is idle.
 """
 
 from __future__ import annotations
 
 import ast
 import sys
+import threading
 from typing import Any
 
 from ..errors import Faults, Rescued
@@ -72,15 +76,19 @@ class _GuardedCell:
     """A cell whose end is its guard's end. After a rescue, whatever that made it raise is shown as `Rescued`."""
 
     def __init__(self, shell: Any, run: CellRun, info: Any) -> None:
-        self.run, self.info = run, info
+        self.run, self.info, self._thread = run, info, threading.get_ident()
         self._rescued: Rescued | None = None
         self._patches, self._show = Patches(), shell.showtraceback
         if run.options.rescue:
             self._patches.replace(shell, "showtraceback", self._showtraceback)
 
+    @property
+    def runs_here(self) -> bool:
+        return threading.get_ident() == self._thread
+
     @skipped_by_warnings
     def _showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
-        error = (exc_tuple or sys.exc_info())[1]
+        error = (exc_tuple or sys.exc_info())[1] if self.runs_here else None
         if error is not None and isinstance(self.run, GuardedCode) and (rescued := self.run.rescued(error)) is not None:
             self._rescued, exc_tuple = rescued, (Rescued, rescued, rescued.__traceback__)
         return self._show(exc_tuple, *args, **kwargs)
@@ -97,13 +105,34 @@ class _GuardedCell:
         self._patches.undo()
 
 
+class _InProgress(threading.local):
+    """The cells that one thread is running."""
+
+    def __init__(self) -> None:
+        self.cells: list[Any] = []  # IPython's ExecutionInfo of each; %run can nest them
+        self.label = ""  # of the outermost
+
+
 class Cells:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self._session: _Session | None = None
-        self._running: list[Any] = []  # IPython's ExecutionInfo of each cell in progress; %run can nest them
+        self._main_shell, self._here = host.main_shell_thread(shell), _InProgress()
         self._guarded: _GuardedCell | None = None
-        self._label = ""
+        self._closes_with_cell = False  # the session was turned off from beside the cell that it is following
+        self._lock = threading.RLock()  # held while a guard begins or ends
+
+    @property
+    def _in_main_shell(self) -> bool:
+        return threading.get_ident() == self._main_shell
+
+    @property
+    def _is_beside_guarded_cell(self) -> bool:
+        """Whether this thread's cell has to leave the run to another's. The main shell may take a session over."""
+        guarded = self._guarded
+        if guarded is None or guarded.runs_here or guarded.run is not current() or not self._here.cells:
+            return False
+        return not (self._in_main_shell and guarded.run.mode == "session")
 
     def install(self) -> None:
         self.shell.input_transformers_post.append(self.transform)
@@ -134,18 +163,22 @@ class Cells:
         self, options: Options, mode: str, scope: Scope, on_danger: OnDanger | None = None, line: int = 0
     ) -> GuardedCode | None:
         """Guard the rest of this cell, or a block in it."""
-        self._close_session_run()  # the session resumes with the next cell
-        if current():
-            return None  # already guarded
-        info = self._running[-1] if self._running else None
-        run = GuardedCode(options, mode, ShellFront(self.shell, options.view, quiet=False), Faults(), on_danger)
-        earlier = self._session.earlier if self._session else None
-        text = str(info.raw_cell) if info else ""
-        if not run.enter(Code(self._label or "cell", text, scope, earlier=earlier, line=line)):
-            return None
-        if mode == "cell":
-            self._guarded = _GuardedCell(self.shell, run, info)
-        return run
+        with self._lock:
+            if self._is_beside_guarded_cell:
+                Faults().warn("another shell's cell is being recorded, so this code gets no guard of its own")
+                return None
+            self._close_session_run()  # the session resumes with the next cell
+            if current():
+                return None  # already guarded
+            info = self._here.cells[-1] if self._here.cells else None
+            run = GuardedCode(options, mode, ShellFront(self.shell, options.view, quiet=False), Faults(), on_danger)
+            earlier = self._session.earlier if self._session else None
+            text = str(info.raw_cell) if info else ""
+            if not run.enter(Code(self._here.label or "cell", text, scope, earlier=earlier, line=line)):
+                return None
+            if mode == "cell":
+                self._guarded = _GuardedCell(self.shell, run, info)
+            return run
 
     def stand_by(self) -> None:
         """Record from now on, the rest of this cell included. Loaded at start-up, the first cell begins it."""
@@ -154,19 +187,29 @@ class Cells:
         self._session = session = _Session(Options(), standby=True)
         if _inside_cell() and not is_starting(self.shell):
             typed = self.shell.history_manager.input_hist_raw
-            self._label = f"cell {len(typed) - 1}"
+            self._here.label = f"cell {len(typed) - 1}"
             self._enter_session(session, typed[-1], None)
 
     def turn_on(self, options: Options) -> None:
         self.turn_off()
         self._session = _Session(options)
-        self._session_run(self._session)
+        if self._may_follow(self._session):
+            self._session_run(self._session)
 
     def turn_off(self) -> None:
-        self._session = None
-        self._close_session_run()
+        with self._lock:
+            self._session = None
+            if self._is_beside_guarded_cell:
+                self._closes_with_cell = True
+            else:
+                self._close_session_run()
+
+    def _may_follow(self, session: _Session) -> bool:
+        """A rescue raises in the main thread, so it is of no use to a subshell's cell."""
+        return self._in_main_shell or not session.options.rescue
 
     def _close_session_run(self) -> None:
+        self._closes_with_cell = False
         if (run := current()) and run.mode == "session":
             self._release()
             run.dismiss()
@@ -194,39 +237,49 @@ class Cells:
         return run if (run := current()) and run.mode == "session" else None
 
     def _before(self, info: Any) -> None:
-        if self._running and not _inside_cell():
-            self._running.clear()  # the end of an earlier cell was never announced
-        self._running.append(info)
-        if len(self._running) > 1:
+        running = self._here.cells
+        if running and not _inside_cell():
+            running.clear()  # the end of an earlier cell was never announced
+        running.append(info)
+        if len(running) > 1:
             return
-        self._label = f"cell {len(self.shell.history_manager.input_hist_raw)}"
-        with (self._session.faults if self._session else Faults()).contained("guard this cell"):
+        self._here.label = f"cell {len(self.shell.history_manager.input_hist_raw)}"
+        with self._lock, (self._session.faults if self._session else Faults()).contained("guard this cell"):
+            if self._is_beside_guarded_cell:
+                return
             if unfinished := self._guarded:
                 self._release()
                 unfinished.run.leave(None)
+            if self._closes_with_cell:
+                self._close_session_run()
             if self._session and self._session.standby and not _wants_standby():
                 self.turn_off()
-            if self._session:
+            if self._session and self._may_follow(self._session):
                 self._enter_session(self._session, info.raw_cell, info)
 
     def _enter_session(self, session: _Session, text: str, info: Any) -> None:
         session.begin_cell()
         if not text.lstrip().startswith("%%guard") and (run := self._session_run(session)):
             moved = session.needs_measuring(run)
-            if run.enter(Code(self._label, text, None, moved, session.earlier if moved else None)):
+            if run.enter(Code(self._here.label, text, None, moved, session.earlier if moved else None)):
                 self._guarded = _GuardedCell(self.shell, run, info)
 
     def _after(self, result: Any) -> None:
-        info = getattr(result, "info", None)
-        if self._running and (info is None or info is self._running[-1]):
-            info = self._running.pop()
-        guarded = self._guarded
-        if guarded and guarded.run is current() and (guarded.info is None or guarded.info is info):
-            self._guarded = None
-            guarded.end(result)
+        info, running = getattr(result, "info", None), self._here.cells
+        if running and (info is None or info is running[-1]):
+            info = running.pop()
+        with self._lock:
+            guarded = self._guarded
+            if guarded and not guarded.runs_here:
+                return
+            if guarded and guarded.run is current() and (guarded.info is None or guarded.info is info):
+                self._guarded = None
+                guarded.end(result)
+                if self._closes_with_cell:
+                    self._close_session_run()
         heap.trim_if_owed()
-        if self._session and info and not self._running:
-            self._session.end_cell(self._label, info.raw_cell)
+        if self._session and info and not running:
+            self._session.end_cell(self._here.label, info.raw_cell)
 
 
 def is_starting(shell: Any) -> bool:

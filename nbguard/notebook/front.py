@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,6 +30,7 @@ class ShellFront(Front):
         self._batch = host.is_batch(shell)
         self._view = (view or host.default_view(shell)) if self.in_kernel else "text"
         self._served: Served | None = None
+        self._context = contextvars.Context()
         # How many messages the kernel had made when the cell had no output yet. Another extension's hook may print.
         earliest = next(iter(shell.events.callbacks["pre_run_cell"]), None)
         self._blank_at = (
@@ -88,6 +90,7 @@ class ShellFront(Front):
         self._sources.save_earlier(file)
 
     def begin(self, label: str, text: str, file: str | None) -> None:
+        self._context = contextvars.copy_context()
         self._hooks.begin_cell()
         self._sources.begin_cell(label, text)
         if file:
@@ -96,7 +99,8 @@ class ShellFront(Front):
     def view(self, name: str) -> View:
         if self._view == "text":
             return View()
-        return NotebookView(self._shell, name, self._view == "widget", self._served)
+        # ipykernel tells a thread with no context of the latest request, which may be a subshell's.
+        return self._context.run(NotebookView, self._shell, name, self._view == "widget", self._served)
 
     def may_show(self) -> bool:
         return not (self.in_kernel and event_loops_would_call_a_mock())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import stat
 import sys
+import threading
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -23,6 +24,13 @@ def current_shell() -> Any:
 def kernel_of(shell: Any) -> Any:
     kernel = getattr(shell, "kernel", None)
     return kernel if getattr(kernel, "session", None) else None
+
+
+def main_shell_thread(shell: Any) -> int | None:
+    """The ident of the thread that runs ordinary cells. Ask while the extension loads, which may be in a subshell."""
+    router = getattr(kernel_of(shell), "shell_channel_thread", None)
+    thread: threading.Thread = getattr(router, "parent_thread", None) or threading.current_thread()
+    return thread.ident
 
 
 def platform() -> str | None:

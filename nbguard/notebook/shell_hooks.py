@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import CodeType
 from typing import Any
 
@@ -21,20 +22,20 @@ _TESTS = re.compile(r"\|\||\$\?|(^|[;&]\s*)(if|while|until)\s")
 
 
 class ShellHooks:
-    """They are removed with the probe's other patches."""
+    """They are removed with the probe's other patches. What a subshell runs beside the guarded cell passes through."""
 
     def __init__(self, shell: Any, probe: Patching, sources: Sources, on_statement: Callable[[Scope], None]) -> None:
-        self.command_failed = False
+        self.command_failed, self._thread = False, threading.get_ident()
         self._shell, self._probe, self._sources, self._on_statement = shell, probe, sources, on_statement
         self._run_code, self._system = shell.run_code, shell.system
         probe.patches.replace(shell, "run_code", self._before_statement)
         probe.patches.replace(shell, "system", self._around_command)
 
     def begin_cell(self) -> None:
-        self.command_failed = False
+        self.command_failed, self._thread = False, threading.get_ident()
 
     def _before_statement(self, code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        if self._probe.patches.active:
+        if self._probe.patches.active and threading.get_ident() == self._thread:
             with contained("note a statement"):
                 self._sources.save_running(code.co_filename)
                 self._on_statement((code, self._shell.user_global_ns))
@@ -45,18 +46,16 @@ class ShellHooks:
     @skipped_by_warnings
     def _around_command(self, *args: Any, **kwargs: Any) -> Any:
         """The arguments pass as they are: Colab's shell takes more than IPython's."""
-        shell, spool, patches = self._shell, self._probe.spool, Patches()
-        began_s, expand = spool.now(), shell.var_expand
-        # `!echo {x}` looks x up in the frame that called shell.system. This frame and the lambda's now lie between.
-        patches.replace(shell, "var_expand", lambda cmd, depth=0, *rest, **more: expand(cmd, depth + 2, *rest, **more))
+        shell, spool = self._shell, self._probe.spool
+        began_s, is_guarded = spool.now(), threading.get_ident() == self._thread
         try:
-            with _stdout_tail() as tail:
+            with _one_frame_deeper(shell), _stdout_tail() if is_guarded else nullcontext([""]) as tail:
                 result = self._system(*args, **kwargs)
         except BaseException as error:
             hide_frame(error)
             raise
-        finally:
-            patches.undo()
+        if not is_guarded:
+            return result
         with contained("note a command"):
             command, code = str(args[0] if args else kwargs.get("cmd")), shell.user_ns.get("_exit_code") or 0
             # A pipeline has the status of its last program, as in `python train.py | tee log`.
@@ -66,6 +65,22 @@ class ShellHooks:
             if code:
                 spool.write("output", text=tail[0], code=code, began=began_s)
         return result
+
+
+@contextmanager
+def _one_frame_deeper(shell: Any) -> Iterator[None]:
+    """`!echo {x}` looks x up in the frame that called `shell.system`, and in this thread a wrapper now lies between."""
+    patches, expand, thread = Patches(), shell.var_expand, threading.get_ident()
+
+    def var_expand(cmd: str, depth: int = 0, *args: Any, **kwargs: Any) -> Any:
+        is_wrapped = patches.active and threading.get_ident() == thread
+        return expand(cmd, depth + (2 if is_wrapped else 1), *args, **kwargs)  # this frame counts too
+
+    patches.replace(shell, "var_expand", var_expand)
+    try:
+        yield
+    finally:
+        patches.undo()
 
 
 @contextmanager
