@@ -3,6 +3,8 @@
 import pytest
 from harness import Kernel, need
 
+from nbguard.guard.ceiling import Untouched
+
 WORKERS = """
 import multiprocessing, time
 def work(rank):
@@ -47,6 +49,58 @@ def test_the_cell_is_stopped_and_the_kernel_lives(kernel, name):
     *state, rss = eval(kernel.run(after).value)
     assert state == [42, None, -1]
     assert rss < 200 << 20
+
+
+# Leaves about 70 MiB: more than a rescue's margin, and less than the stacks of several thread pools.
+NEARLY_FULL = """%%guard --rescue
+import nbguard, time
+def fill():
+    report, kept = nbguard.load(), []
+    for _ in range((report.lead.limit_bytes - report.lead.points[-1].used_bytes >> 20) - 70):
+        kept.append(b'x' * (1 << 20))
+        time.sleep(0.002)
+    return kept
+kept = fill()
+"""
+
+
+def test_a_call_that_is_little_larger_than_the_headroom_is_refused(tmp_path):
+    with Kernel(tmp_path, cap_mb=300) as kernel:
+        result = kernel.run(NEARLY_FULL + "print('full')\ntable = b'x' * (100 << 20)")
+        assert (result.stdout, result.ended) == ("full\n", "Rescued")
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("imports", ["torch", "torch, pyarrow"])
+def test_weights_that_are_little_larger_than_the_headroom_are_refused(tmp_path, imports):
+    need(*imports.split(", "))
+    with Kernel(tmp_path, cap_mb=800) as kernel:
+        kernel.run(f"import {imports}\ntorch.save(torch.ones(25 << 20), 'weights.pt')")
+        result = kernel.run(NEARLY_FULL + "print('full')\nweights = torch.load('weights.pt')")
+        assert (result.stdout, result.ended) == ("full\n", "Rescued")
+
+
+@pytest.mark.training
+def test_a_thread_pool_starts_near_the_limit(tmp_path):
+    need("torch")
+    with Kernel(tmp_path, cap_mb=800) as kernel:
+        kernel.run("import torch")
+        assert kernel.run(NEARLY_FULL + "(torch.ones(500, 500) @ torch.ones(500, 500)).sum()").ended == "ok"
+
+
+@pytest.mark.parametrize(
+    ("readings_mib", "lasting_mib"),
+    [
+        ([100, 160, 130, 130, 145], 100),
+        ([100, 400, 400, 400], 400),
+        ([100, 400, 400, 400, 90], 90),
+        ([100, *[400, 420] * Untouched.READINGS], 400),
+    ],
+    ids=["buffers being filled", "a lasting reservation", "one that is given back", "one under a training loop"],
+)
+def test_the_ceiling_allows_only_for_address_space_that_stays_untouched(readings_mib, lasting_mib):
+    untouched = Untouched()
+    assert [untouched.lasting_bytes(size << 20) for size in readings_mib][-1] == lasting_mib << 20
 
 
 def test_a_healthy_run_is_left_alone(kernel):

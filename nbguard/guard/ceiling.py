@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dis
 import resource
+import sys
 import threading
+from collections import deque
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from types import CodeType
@@ -22,6 +24,7 @@ from ..source.parser import parse, without_warnings
 from ..trace import ceilings
 from ..units import MIB
 from ..unpatched import os
+from .thread_room import thread_room_bytes
 
 # Module, class and function. There is no ceiling during a call, and a child that it starts inherits none.
 _RESERVING = (
@@ -33,16 +36,11 @@ _RESERVING = (
     ("numpy", "memmap", "__new__"),
     ("torch.storage", "UntypedStorage", "from_file"),  # safetensors, and torch.load(mmap=True)
 )
+# Module and function. During a call, the ceiling leaves no room for the thread pools of other libraries.
+_READING = (("torch.serialization", "_load"), ("torch.serialization", "_legacy_load"))
 # These cannot be wrapped unnoticed. There is no ceiling during a statement whose own code can reach one.
 _RESERVING_BUILTINS = {"mmap": ("mmap",), "numpy": ("zeros", "empty", "empty_like"), "torch": ("empty", "from_file")}
 _GLOBAL_LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
-_CORES = os.cpu_count() or 1
-
-
-def _thread_room_bytes() -> int:
-    """For the pool that a native library starts unannounced. JAX's CPU backend starts 4 threads for each core."""
-    stack_bytes = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    return (8 + 4 * _CORES) * (stack_bytes if stack_bytes > 0 else 8 * MIB)
 
 
 def _reserves(code: CodeType, namespace: dict[str, Any]) -> bool:
@@ -79,14 +77,37 @@ def lift(original: int) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (original, hard))
 
 
+class Untouched:
+    """How much of the process's address space stays out of RAM. A buffer that is being filled only seems to."""
+
+    READINGS = 25  # five seconds of the monitor's
+
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque(maxlen=self.READINGS)
+
+    def forget(self) -> None:
+        """The code is between two calls, so the next reading can be taken as it is."""
+        self._recent.clear()
+
+    def lasting_bytes(self, reading_bytes: int) -> int:
+        """A rise counts once all recent readings have it, or three in a row agree. Two may agree by chance."""
+        self._recent.append(reading_bytes)
+        latest = list(self._recent)[-3:]
+        if max(latest) - min(latest) < MIB // 4:
+            self._recent = deque(latest, self.READINGS)
+        return min(self._recent)
+
+
 class Ceiling:
     def __init__(self) -> None:
         self._original, self._pid = resource.getrlimit(resource.RLIMIT_DATA)[0], os.getpid()
         self._lock = threading.RLock()
         self._patches = Patches()
-        self._unhooked = list(_RESERVING)
+        self._unhooked, self._unhooked_readers = list(_RESERVING), list(_READING)
+        self._untouched = Untouched()
         self._share_bytes: int | None = None
         self._passes = 0  # calls in progress that must have no ceiling
+        self._reads = 0  # calls in progress that only read a file
         self._wanted = False
         self._patches.observe(SourceFileLoader, "create_module", lambda *_: self._hook_new_imports())
         self._hook_new_imports()
@@ -99,6 +120,11 @@ class Ceiling:
                 self._unhooked.remove(hook)
                 with suppress(AttributeError):  # this release of the library lacks it
                     self._patches.surround(kind, name, self.give_way, finally_=self.resume)
+        for reader in list(self._unhooked_readers):
+            module, name = reader
+            if imported(module, name) is not None and reader in self._unhooked_readers:
+                self._unhooked_readers.remove(reader)
+                self._patches.surround(sys.modules[module], name, self._begin_read, finally_=self._end_read)
 
     def set_share(self, share_bytes: int | None) -> None:
         """How much RAM this process may hold; None if that is not known."""
@@ -115,7 +141,7 @@ class Ceiling:
         self._wanted = scope is None or not any(
             _reserves(*found) for found in reachable([scope, *_inside_magics(scope)])
         )
-        self._apply()
+        self._apply_between_calls()
 
     def remove(self) -> None:
         with self._lock:
@@ -132,11 +158,26 @@ class Ceiling:
         if os.getpid() == self._pid:
             with self._lock:
                 self._passes = max(0, self._passes - 1)
-                self._apply()
+                self._apply_between_calls()
+
+    def _begin_read(self, *_: object, **__: object) -> None:
+        with self._lock:
+            self._reads += 1
+            self._apply_between_calls()
+
+    def _end_read(self) -> None:
+        with self._lock:
+            self._reads = max(0, self._reads - 1)
+            self._apply_between_calls()
 
     @property
     def stands(self) -> bool:
         return ceilings.mark_of(resource.getrlimit(resource.RLIMIT_DATA)[0]) is not None
+
+    def _apply_between_calls(self) -> None:
+        with self._lock:
+            self._untouched.forget()
+            self._apply()
 
     def _apply(self) -> None:
         with self._lock:
@@ -147,8 +188,9 @@ class Ceiling:
             if self._passes or not (self._wanted and self._share_bytes and anon_bytes):
                 lift(self._original)
                 return
-            allowance_bytes = max(self._share_bytes - anon_bytes, _thread_room_bytes())
-            ceiling = ceilings.marked(reserved_bytes + allowance_bytes, ceilings.STANDING)
+            for_data_bytes = self._share_bytes + self._untouched.lasting_bytes(reserved_bytes - anon_bytes)
+            for_threads_bytes = reserved_bytes + thread_room_bytes(only_reading=self._reads > 0)
+            ceiling = ceilings.marked(max(for_data_bytes, for_threads_bytes), ceilings.STANDING)
             if self._original == resource.RLIM_INFINITY or ceiling < self._original:
                 resource.setrlimit(resource.RLIMIT_DATA, (ceiling, hard))
 
