@@ -39,7 +39,10 @@ MOVED: dict[str, dict[str, str]] = {
         "fixes.map_weights": "map_weights",
     },
     "diagnosis.aging": {"timeline.compaction": "RECENT is_due halved merged_growth longest_phases"},
-    "diagnosis.climb": {"diagnosis.rise_to_peak": "MAX_PROCESSES LEAK_S Grower Climb top_before"},
+    "diagnosis.climb": {
+        "diagnosis.rise_to_peak": "MAX_PROCESSES Climb top_before",
+        "diagnosis.grower": "LEAK_S Grower",
+    },
     "diagnosis.failures": {
         "diagnosis.endings": "SIGNALS CRASHES AFTERMATH_S Ending signal_name error_text fatal_stack signal_from_run "
         "was_stopped_by_run ran_python under_pressure",

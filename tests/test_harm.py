@@ -133,6 +133,18 @@ print([warning.filename == __file__ for warning in seen])""",
 import os, tempfile
 os.environ['TMPDIR'] = os.getcwd()
 print(tempfile.gettempdir() == os.getcwd())""",
+    "a fork from a thread": """
+import multiprocessing, os, threading, warnings
+def fork():
+    global child
+    if child := os.fork():
+        worker.start()
+worker = multiprocessing.get_context('fork').Process(target=print, args=['worked'])
+warnings.simplefilter('ignore', DeprecationWarning)
+(thread := threading.Thread(target=fork)).start()
+thread.join()
+worker.join()
+print(os.waitpid(child, 0)[1], worker.exitcode)""",
     "a callable target": """
 import multiprocessing
 class Work:

@@ -9,10 +9,11 @@ from ..trace import labels
 from ..trace.frames import COMPILING, DATA, IMPORTING, MODEL, OPTIMIZER, TRAINING
 from .activity import activity
 from .facts import Finding, Part, Pattern
+from .grower import Grower
 from .holdings import Account
 from .patterns.offload import offloading_ranks
 from .patterns.single_allocation import OneStatement
-from .rise_to_peak import Climb, Grower
+from .rise_to_peak import Climb
 from .statements import target_of
 
 _ADDED_BY = {

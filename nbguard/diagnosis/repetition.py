@@ -6,12 +6,16 @@ from ..source import syntax
 from ..trace.frames import CHECKPOINT, COMPILING, EVALUATION, TRAINING
 from .activity import LOADING, activity, is_in_each_task, is_kept_each_pass, planned_bytes
 from .blame import Site, keeper, source_of, text_of
-from .rise_to_peak import Climb, Grower
+from .grower import Grower
+from .rise_to_peak import Climb
 
 BUILDING_S = 30  # a single statement that grows for longer than this has a loop of its own inside
 
 
 def leaking_sites(climb: Climb, grower: Grower) -> list[Site]:
+    if model := grower.stand_in:
+        leaked_bytes = sum(site.bytes for site in leaking_sites(climb, model))
+        return grower.sites if leaked_bytes > model.grown_bytes / 2 else []
     peers = [peer for peer in climb.workers if peer is not grower and peer.built_bytes >= grower.built_bytes / 2]
     if peers and any(peer.has_levelled and peer.built_bytes >= 0.9 * grower.built_bytes for peer in [grower, *peers]):
         return []  # it is filling up to the size at which another worker stopped

@@ -2,80 +2,22 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from dataclasses import dataclass
 from functools import cached_property
 
 from ..timeline.history import Timeline
 from ..timeline.process import Point, Process, Usage
 from ..timeline.tpu import tpu_of
-from ..timeline.trend import Trend, steady_rise
-from ..trace.frames import IMPORTING
+from ..timeline.trend import Trend
 from ..trace.labels import SHARED
-from ..units import MIB
-from .blame import Site, sites_of
-from .holdings import Account, account_of
+from . import stand_ins
+from .blame import sites_of
+from .grower import Grower, rise_until
+from .holdings import account_of
 from .pinned import Pinned, history_without, pinned_in, sites_without, uses_tpu
 from .ram_files import RamFiles, ram_files
 
 MAX_PROCESSES = 32  # followed through time; the others count with their size at the peak
-LEAK_S = 2.5
-
-
-@dataclass(eq=False)
-class Grower:
-    """One process at the peak."""
-
-    process: Process
-    now: Usage
-    before_bytes: int  # held when the cell began
-    grown_bytes: int  # allocated since
-    copied_bytes: int  # inherited pages that became private
-    times: list[float]
-    usages: list[Usage]
-    sites: list[Site]
-    stalled_s: float  # from here on Linux was reclaiming at the limit, and every process looks level
-    account: Account | None
-    pinned: Pinned  # libtpu's buffer, which the sizes and sites above leave out
-
-    @cached_property
-    def built_bytes(self) -> int:
-        """Growth apart from imports, which every fresh interpreter pays for."""
-        return self.grown_bytes - sum(site.bytes for site in self.sites if site.phase == IMPORTING)
-
-    @cached_property
-    def trend(self) -> Trend | None:
-        sizes = [usage.anon_bytes for usage in self.usages]
-        return _rise_until(self.times, sizes, self.stalled_s)
-
-    @cached_property
-    def keeps_growing(self) -> bool:
-        return self.account is not None and self.account.keeps_growing(self.built_bytes)
-
-    @cached_property
-    def level_s(self) -> float:
-        """How long it has been at its present size."""
-        floor_bytes = self.now.anon_bytes - max(2 * MIB, self.grown_bytes // 50)
-        lower = [t for t, usage in zip(self.times, self.usages, strict=True) if usage.anon_bytes < floor_bytes]
-        return max(0, self.stalled_s - (lower[-1] if lower else self.times[0])) if self.times else 0
-
-    @property
-    def has_levelled(self) -> bool:
-        """A slow leak also stays within a few percent for a while, so that has to be a real part of its life."""
-        return bool(self.times) and self.level_s > max(1, (self.times[-1] - self.times[0]) / 10)
-
-    @cached_property
-    def jump(self) -> tuple[int, int]:
-        """The largest request made at once, and how much of it has been touched."""
-        best = (0, 0)
-        for before, after in zip(self.usages, self.usages[1:], strict=False):
-            asked_bytes = after.reserved_bytes - before.reserved_bytes
-            if self.now.reserved_bytes - before.reserved_bytes >= 0.9 * asked_bytes > 0:
-                # New threads reserve much and touch little: later growth that was reserved later is not theirs.
-                later_bytes = max(0, self.now.reserved_bytes - after.reserved_bytes)
-                touched_bytes = min(asked_bytes, self.now.anon_bytes - before.anon_bytes - later_bytes)
-                best = max(best, (asked_bytes, touched_bytes), key=lambda pair: pair[1])
-        return best
+MAX_STAND_INS = 8  # of those with a census, so many are followed too, since they may have to speak for the others
 
 
 class Climb:
@@ -92,17 +34,19 @@ class Climb:
         usage = top.usage()
         present = {p.pid: p for p in timeline.processes if p.pid in usage and p.born_s <= top.t + 0.5}
         at_start = self.first.usage()
-        largest = sorted(present, key=lambda pid: -usage[pid].held_bytes)[:MAX_PROCESSES]
-        self._histories = self._follow(largest)
+        by_size = sorted(present, key=lambda pid: -usage[pid].held_bytes)
+        watched = [pid for pid in by_size if present[pid].censuses]
+        self._histories = self._follow([*by_size[:MAX_PROCESSES], *watched[:MAX_STAND_INS]])
         growers = (self._measure(process, usage[pid], at_start.get(pid)) for pid, process in present.items())
         self.growers = sorted(growers, key=lambda grower: -grower.grown_bytes)
-        self.sites = sorted((site for grower in self.growers for site in grower.sites), key=lambda site: -site.bytes)
         lowest_bytes = min(point.used_bytes for point in self.points)
         pinned_bytes = sum(grower.pinned.grown_bytes for grower in self.growers)
         self.total_growth_bytes = max(1, top.used_bytes - lowest_bytes - pinned_bytes)
         self.outside_bytes = max(0, top.used_bytes - sum(grower.now.held_bytes for grower in self.growers))
         self.forks = [g for g in self.growers if g.process.birth and g.process.birth.inherited_bytes]
         self._reconcile_copies()
+        stand_ins.fill_in(self.growers)
+        self.sites = sorted((site for grower in self.growers for site in grower.sites), key=lambda site: -site.bytes)
         self.own_growth_bytes = max(1, sum(grower.grown_bytes + grower.copied_bytes for grower in self.growers))
 
     def _reconcile_copies(self) -> None:
@@ -160,7 +104,7 @@ class Climb:
 
     @cached_property
     def trend(self) -> Trend | None:
-        return _rise_until([p.t for p in self.points], [p.used_bytes for p in self.points], self.stalled_s)
+        return rise_until([p.t for p in self.points], [p.used_bytes for p in self.points], self.stalled_s)
 
     @cached_property
     def workers(self) -> list[Grower]:
@@ -183,11 +127,6 @@ class Climb:
     def matters(self, size_bytes: float, share: float = 0.2) -> bool:
         """Whether so much is a real part of what grew, and not noise beside the limit."""
         return size_bytes >= max(share * self.total_growth_bytes, self.limit_bytes / 50)
-
-
-def _rise_until(times: list[float], sizes: list[int], stalled_s: float) -> Trend | None:
-    count = bisect_right(times, stalled_s)
-    return steady_rise(times[:count], sizes[:count], LEAK_S) or steady_rise(times, sizes, LEAK_S)
 
 
 def top_before(timeline: Timeline, t: float | None) -> Point | None:

@@ -18,7 +18,7 @@ from .crash_dump import crash_dump
 from .environment import STARTUP_FOLDER
 from .exceptions import record_error
 from .hooks import Hooked
-from .inspection import attributes, class_attribute
+from .inspection import attributes, class_attribute, class_name
 from .patches import hide_frame, skipped_by_warnings
 from .reach import defined_in, scopes_of
 
@@ -146,6 +146,12 @@ def _target_of(process: object) -> FunctionType | None:
     return target if type(target) is FunctionType else None
 
 
+def _work_of(process: object) -> str:
+    """Workers that have this in common are taken to do the same."""
+    target = _target_of(process)
+    return target.__qualname__ if target else class_name(type(process))
+
+
 def _numbered(process: object) -> tuple[int, int] | None:
     """Its function's id and its first argument, if that is a whole number."""
     target, args = _target_of(process), attributes(process).get("_args")
@@ -169,33 +175,40 @@ def _role_and_rank(process: object) -> tuple[str, int | None]:
     return role, args[1] if module == "torch.multiprocessing.spawn" and type(args[1]) is int else None
 
 
-def note_unhooked_fork(spool: Spool) -> str | None:
-    """In a new child: read from its own stack what the hooks would have noted. Returns its role, if it is a worker."""
+def launching_frame() -> FrameType | None:
+    """In a new child: the frame that forked it, if that is multiprocessing's. It never returns, so it may be kept."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    if not frame or frame.f_globals.get("__name__") != "multiprocessing.popen_fork":
-        return None
+    return frame if frame and frame.f_globals.get("__name__") == "multiprocessing.popen_fork" else None
+
+
+def note_unhooked_worker(spool: Spool, frame: FrameType, late: bool) -> str:
+    """Read from the launching frame what the hooks would have noted, and return the worker's role."""
     process = locals_of(frame).get("process_obj")
     while frame.f_back and frame.f_code.co_name != "start":
         frame = frame.f_back
     (role, rank), managed = _role_and_rank(process), _is_librarys(frame.f_back or frame)
-    spool.write("identity", pid=os.getpid(), role=role, rank=rank, start_method="fork", managed=managed)
+    work = _work_of(process)
+    spool.write("identity", pid=os.getpid(), role=role, rank=rank, start_method="fork", managed=managed, work=work)
     if not managed and (own := _numbered(process)):
-        spool.write("numbered", pid=os.getpid(), function=own[0], number=own[1])
+        spool.write("numbered", pid=os.getpid(), function=own[0], number=own[1], late=late)
     return role
 
 
 class _Starts:
-    """Notes who starts each worker, and with which number."""
+    """Notes who starts each worker, for which work, and with which number."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._starting: tuple[int, int] | None = None  # its function and number
+        self._purpose: dict[str, object] = {}
         self._numbering = Numbering()
 
     def before(self, process: object) -> None:
         self._starting = _numbered(process)
+        role, rank = _role_and_rank(process)  # `start` deletes the function and its arguments
+        self._purpose = {"role": role, "rank": rank, "work": _work_of(process)}
 
     def after(self, process: object) -> None:
         frame = sys._getframe(1)
@@ -203,7 +216,7 @@ class _Starts:
             frame = frame.f_back
         managed = _is_librarys(frame)
         if pid := _pid_of(process):
-            self._spool.write("identity", pid=pid, managed=managed)
+            self._spool.write("identity", pid=pid, managed=managed, **self._purpose)
             if self._starting and not managed:
                 for worker, rank in self._numbering.add(pid, *self._starting):
                     self._spool.write("identity", pid=worker, rank=rank)
@@ -211,16 +224,19 @@ class _Starts:
 
 def _worker_starts(probe: Hooked, process: Any) -> None:
     fields = attributes(process)
+    fields["run"] = _reporting(probe, process.run)
+    if not probe.is_introduced:  # its parent has said what it is
+        probe.role = _role_and_rank(process)[0]
+        return
     target, args = _target_of(process) or fields.get("_target"), fields.get("_args", ())
     role, rank = _role_and_rank(process)
     method = "spawn" if "multiprocessing.spawn" in sys.modules and not probe.was_forked else "fork"
     method = class_attribute(type(process), "_start_method") or method
     probe.role = role
     probe.write("identity", role=role, rank=rank, start_method=method)
-    fields["run"] = _reporting(probe, process.run)
     if role == "loader":
         _keep_crash_dump(probe)
-    else:
+    elif not probe.is_asleep:
         main = attributes(sys.modules.get("__main__"))
         probe.expect([*(s for value in (target, *args[:4], process) for s in scopes_of(value)), *defined_in(main)])
 

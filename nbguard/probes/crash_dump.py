@@ -80,6 +80,11 @@ class CrashDump:
         spool.write("dump", pid=os.getpid())
         return None
 
+    def mute(self) -> None:
+        """In a fork that gets no file of its own: its dump must not pass for its parent's."""
+        if self._ours:
+            self._aim(_NOWHERE)
+
     def check(self, spool: Spool) -> None:
         """If the program has closed the file, a dump must not go to whatever gets its number."""
         if self._ours and self._file and not self._file.intact:

@@ -5,23 +5,23 @@ It wraps nothing that the program calls, and follows forks. New interpreters get
 
 from __future__ import annotations
 
-import _thread
 import faulthandler
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from ..errors import contained
+from ..trace import permits
 from ..trace.spool import Spool
-from ..trace.threads import QuietThread, sleep_until_woken, wake_thread
 from ..unpatched import os
 from . import child_processes
 from .census.schedule import write_at_rest
 from .crash_dump import crash_dump
-from .forking import OneThreadWarning, fork_fence
+from .forking import OneThreadWarning, end_with_this_thread, fork_fence
 from .patches import Patches
 from .probe import Probe
+from .sleeper import Sleeper
 
 _dormant: list[DormantProbe] = []
 _fence = fork_fence()
@@ -37,62 +37,67 @@ class DormantProbe:
         self._namespace: Mapping[str, object] | None = None
         self._at_rest: dict[str, Any] | None = None
         self._role: str | None = None
-        self._was_forked = False
+        self._was_forked, self._is_introduced = False, True
+        self._launch: FrameType | None = None  # in a worker, multiprocessing's frame that forked it
         self._warning = OneThreadWarning()
-        self._thread: QuietThread | None = None
-        self._thread_id = 0
+        self._sleeper: Sleeper | None = None
 
     def start(self, namespace: Mapping[str, object]) -> None:
         self._namespace = namespace
         _dormant.append(self)
         self.patches.replace(faulthandler, "is_enabled", crash_dump.is_enabled_by_program)
-        self._begin()
-
-    def _begin(self) -> None:
         crash_dump.enable(self.spool)
-        self._warning.silence()
-        self._thread, self._thread_id = None, 0
-        if sys.platform == "linux":
-            with suppress(RuntimeError):  # no thread can be started
-                self._thread = QuietThread(self._sleep)
+        self._sleep()
+
+    def _sleep(self) -> None:
+        self._warning.silence(in_new_fork=self._was_forked)
+        self._sleeper = Sleeper(self.spool, self._wake, self._outlive_run)
+        self._sleeper.start()
 
     def note_holders(self, namespace: Mapping[str, object]) -> None:
         """What a census after the alarm is compared with."""
         self._at_rest = write_at_rest(self.spool, namespace, forked=False)
 
-    def _sleep(self) -> None:
-        self._thread_id = _thread.get_native_id()
-        if self not in _dormant or not self.spool.write("sleeper", pid=os.getpid(), thread=self._thread_id):
-            return
-        while self in _dormant and not (gauge := self.spool.read_gauge()).alarm:
-            if self._was_forked and not gauge.limit_bytes:  # the recording is over, and this process lives on
-                self._withdraw()
-                return
-            sleep_until_woken()
+    def _outlive_run(self) -> None:
+        if self._was_forked:  # the kernel's is stopped by its run
+            self._withdraw()
+
+    def _wake(self) -> None:
         with _fence:
-            if self in _dormant and gauge.alarm:
+            if self in _dormant:
+                if not self._is_introduced:
+                    self._introduce(late=True)
                 self.awake = Probe(self.spool, None if self._was_forked else self._on_user_file)
                 self.awake.take_over(self._was_forked, self._role, self._namespace, self._at_rest)
                 if self._on_wake:
                     self._on_wake()
 
     def forked(self) -> None:
-        self._on_wake = self._namespace = self._at_rest = self._thread = None
+        self._on_wake = self._namespace = self._at_rest = self._sleeper = None
         if self.awake:  # which follows the fork by itself
             return
-        self._was_forked = True
+        self._was_forked, self._is_introduced = True, False
+        self._launch = child_processes.launching_frame()
+        end_with_this_thread(self.stop)
+        if permits.take(self.spool.token, permits.INTRODUCTION):
+            self._introduce(late=False)
+        else:
+            crash_dump.mute()
+        self._sleep()
+
+    def _introduce(self, late: bool) -> None:
+        self._is_introduced = True
         self.spool.write("hello", pid=os.getpid(), ppid=os.getppid(), command=" ".join(sys.orig_argv), forked=True)
-        self._role = child_processes.note_unhooked_fork(self.spool)
-        self._begin()
+        self._role = self._launch and child_processes.note_unhooked_worker(self.spool, self._launch, late)
+        crash_dump.enable(self.spool)
 
     def stop(self) -> None:
         with _fence:
             if self not in _dormant:
                 return
             _dormant.remove(self)
-        if self._thread:
-            wake_thread(os.getpid(), self._thread_id)
-            self._thread.join(0.5)
+        if self._sleeper:
+            self._sleeper.dismiss()
         try:
             if self.awake:
                 self.awake.stop()

@@ -1,4 +1,4 @@
-"""Keeps nbguard's threads from changing a fork: none happens while one is at work, and none warns of them.
+"""Keeps nbguard's threads from changing a fork: none happens while one is at work, warns of them or waits for them.
 
 A child inherits every lock as it stands. If such a thread were inside an import, even one that the standard library
 makes on its behalf, the child would wait for ever on that module's lock.
@@ -10,14 +10,17 @@ import _thread
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..errors import contained
 from ..trace import descriptors
 from ..unpatched import os
 
 LONGEST_WAIT_S = 5
-_WARNING = re.compile("This process .* is multi-threaded", re.IGNORECASE)  # so that no fork has to compile it
+_FILTER: Any = ("ignore", re.compile("This process .* is multi-threaded", re.IGNORECASE), DeprecationWarning, None, 0)
+_thread_locals = _thread._local()
 
 
 def fork_fence() -> _thread.RLock:
@@ -34,20 +37,37 @@ def fork_fence() -> _thread.RLock:
     return lock  # type: ignore[no-any-return]
 
 
+class _Farewell:
+    """Lies among a thread's locals, which Python frees as that thread ends."""
+
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self._stop, self._pid = stop, os.getpid()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # by then `sys` may be gone
+        if not is_finalizing() and os.getpid() == self._pid:
+            with contained("end with the forking thread"):
+                self._stop()
+
+
+def end_with_this_thread(stop: Callable[[], None]) -> None:
+    """A child that was forked from a thread ends when its last thread does, so nbguard's must not outlive that one."""
+    vars(_thread_locals).setdefault("farewells", []).append(_Farewell(stop))
+
+
 class OneThreadWarning:
     """From Python 3.12, `fork()` warns in a process with threads. One that had none of its own must not."""
 
     def __init__(self) -> None:
-        self._filter: Any = None
+        self._is_silenced = False
 
-    def silence(self) -> None:
+    def silence(self, in_new_fork: bool) -> None:
         """Before the thread starts."""
-        if sys.version_info < (3, 12) or self._filter:
+        if sys.version_info < (3, 12) or self._is_silenced:
             return
-        if b"\nThreads:\t1\n" in descriptors.read("/proc/self/status"):
-            warnings.filterwarnings("ignore", _WARNING.pattern, DeprecationWarning)
-            self._filter = warnings.filters[0]
+        if in_new_fork or b"\nThreads:\t1\n" in descriptors.read("/proc/self/status"):
+            warnings.filters.insert(0, _FILTER)  # type: ignore[attr-defined]
+            self._is_silenced = True
 
     def restore(self) -> None:
-        if self._filter in warnings.filters:
-            warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
+        if self._is_silenced and _FILTER in warnings.filters:
+            warnings.filters.remove(_FILTER)  # type: ignore[attr-defined]

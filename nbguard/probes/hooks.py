@@ -45,6 +45,8 @@ class Hooked(Patching, Protocol):
     sampler: Sampler
     trainer_stop: TrainerStop
     was_forked: bool
+    is_asleep: bool
+    is_introduced: bool
     role: str | None
     failures: int
 

@@ -1,4 +1,7 @@
-"""The probe of one process. It follows forks by itself, and new interpreters through startup/sitecustomize.py."""
+"""The probe of one process. It follows forks by itself, and new interpreters through startup/sitecustomize.py.
+
+In a fork that gets no permit it sleeps: its hooks note errors and settings, but it does not look at the process.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..errors import contained
+from ..trace import permits
 from ..trace.editable import editable_packages
 from ..trace.frames import add_library_folders, is_user_file, source_lines
 from ..trace.spool import VARIABLE, Spool
@@ -20,12 +24,13 @@ from . import child_processes, libraries, milestones, runtimes
 from .census.schedule import Censuses
 from .crash_dump import crash_dump
 from .environment import Inheritance
-from .forking import OneThreadWarning, fork_fence
+from .forking import OneThreadWarning, end_with_this_thread, fork_fence
 from .hooks import ImportWatcher, TrainerStop
 from .inspection import imported
 from .patches import Patches
 from .reach import Scope
 from .sampler import Sampler
+from .sleeper import Sleeper
 
 if TYPE_CHECKING:
     from .census.rehearsal import Rehearsal
@@ -67,7 +72,7 @@ class Probe:
         """`on_user_file` is told of each of the user's files that is seen running."""
         self.spool = spool
         self.patches = Patches()
-        self.was_forked = False
+        self.was_forked, self.is_introduced = False, True
         self.failures = 0  # children that were seen to end by a signal or, as workers, with an error
         self.trainer_stop = TrainerStop()
         self.role: str | None = None
@@ -80,18 +85,24 @@ class Probe:
         self._rank: tuple[int | None, int | None] = libraries.rank()  # what a kernel inherited is not a rank
         self._reset()
 
-    def _reset(self) -> None:
-        self.sampler = Sampler(self.write, self.spool.now, self._on_user_file)
+    def _reset(self, asleep: bool = False) -> None:
         self._settings: dict[str, object] = {}
+        self._compiled: dict[str, int] = {}
+        self._thread: QuietThread | None = None
+        self._sleeper: Sleeper | None = None
+        self._stopping = _thread.allocate_lock()
+        self._stopping.acquire()
+        self.is_asleep = asleep
+        if not asleep:
+            self._prepare_to_look()
+
+    def _prepare_to_look(self) -> None:
+        self.sampler = Sampler(self.write, self.spool.now, self._on_user_file)
         self._censuses = Censuses(self.spool, self.sampler, self.was_forked)
         self._compiles: int | None = None
-        self._compiled: dict[str, int] = {}
         self._modules = 0
         self._slow_look_s, self._rose_s = 0.0, self.spool.now()
         self._shown_line = False
-        self._thread: QuietThread | None = None
-        self._stopping = _thread.allocate_lock()
-        self._stopping.acquire()
 
     def write(self, kind: str, **fields: object) -> None:
         self.spool.write(kind, pid=os.getpid(), **fields)
@@ -106,7 +117,8 @@ class Probe:
         return bool(changed)
 
     def note_holders(self, namespace: Mapping[str, object]) -> None:
-        self._censuses.at_rest(namespace)
+        if not self.is_asleep:
+            self._censuses.at_rest(namespace)
 
     def begin_cell(self, namespace: Mapping[str, object]) -> None:
         self.trainer_stop.reset()
@@ -127,10 +139,11 @@ class Probe:
 
     def expect(self, scopes: Iterable[Scope], trace: bool = True) -> None:
         """This thread is about to run a new top-level statement, or a worker's function."""
-        self.alone(lambda: self.sampler.new_statement(scopes if trace else None))
+        if not self.is_asleep:
+            self.alone(lambda: self.sampler.new_statement(scopes if trace else None))
 
     def start(self, from_beginning: bool = True) -> None:
-        if from_beginning and getattr(sys, "_is_gil_enabled", lambda: True)():
+        if from_beginning and not self.is_asleep and getattr(sys, "_is_gil_enabled", lambda: True)():
             from .census.rehearsal import Rehearsal  # which standby need not load
 
             self.rehearsal = Rehearsal(self.write, self.sampler, self.was_forked)
@@ -142,7 +155,8 @@ class Probe:
         self.patches.replace(faulthandler, "is_enabled", crash_dump.is_enabled_by_program)
         self._imports.install()
         self.hook_new_imports()
-        self._begin()
+        crash_dump.enable(self.spool)
+        self._begin(in_new_fork=False)
 
     def take_over(
         self, forked: bool, role: str | None, namespace: Mapping[str, object] | None, at_rest: dict[str, Any] | None
@@ -153,11 +167,33 @@ class Probe:
         self._censuses.catch_up(namespace, at_rest)
         self.start(from_beginning=False)
 
-    def _begin(self) -> None:
-        crash_dump.enable(self.spool)
-        self._warning.silence()
+    def _begin(self, in_new_fork: bool) -> None:
+        self._warning.silence(in_new_fork)
+        if self.is_asleep:
+            self._sleeper = Sleeper(self.spool, self._wake, self._outlive_run)
+            self._sleeper.start()
+        else:
+            self._start_looking()
+
+    def _start_looking(self) -> None:
         with suppress(RuntimeError):  # no thread can be started
             self._thread = QuietThread(self._watch)
+
+    def _wake(self) -> None:
+        with _fence:
+            if self in _running:
+                if not self.is_introduced:
+                    self._introduce_fork()
+                self._prepare_to_look()
+                self._censuses.catch_up(None, None)
+                self.is_asleep = False
+                self._start_looking()
+
+    def _outlive_run(self) -> None:
+        with _fence:
+            if self in _running:
+                _running.remove(self)
+                self._withdraw()
 
     def _announce(self, forked: bool) -> None:
         self.write("hello", ppid=os.getppid(), command=" ".join(sys.orig_argv)[:2000], forked=forked)
@@ -165,10 +201,20 @@ class Probe:
     def forked(self) -> None:
         self.sampler.abandon()
         self.was_forked, self.trainer_stop = True, TrainerStop()
-        self._reset()
-        self.rehearsal = self.rehearsal and self.rehearsal.in_fork(self.sampler)
+        end_with_this_thread(self.stop)
+        self._reset(asleep=not permits.take(self.spool.token, permits.FORK))
+        self.rehearsal = self.rehearsal.in_fork(self.sampler) if self.rehearsal and not self.is_asleep else None
+        if not self.is_asleep or permits.take(self.spool.token, permits.INTRODUCTION):
+            self._introduce_fork()
+        else:
+            self.is_introduced = False
+            crash_dump.mute()
+        self._begin(in_new_fork=True)
+
+    def _introduce_fork(self) -> None:
+        self.is_introduced = True
         self._announce(forked=True)
-        self._begin()
+        crash_dump.enable(self.spool)
 
     def stop(self) -> None:
         if self not in _running:
@@ -176,15 +222,21 @@ class Probe:
         _running.remove(self)
         self._stopping.release()
         try:
+            if self._sleeper:
+                self._sleeper.dismiss()
             if self._thread:
                 self._thread.join(0.5)
-            with contained("take a last look"):
-                self.expect((), trace=False)
-                self._slow_look()
-                if self.rehearsal and self.role is None:
-                    self.alone(self.rehearsal.finish)
+            if not self.is_asleep:
+                self._take_last_look()
         finally:
             self._withdraw()
+
+    def _take_last_look(self) -> None:
+        with contained("take a last look"):
+            self.expect((), trace=False)
+            self._slow_look()
+            if self.rehearsal and self.role is None:
+                self.alone(self.rehearsal.finish)
 
     def _withdraw(self) -> None:
         self._unhooked.clear()
@@ -208,10 +260,8 @@ class Probe:
         while not stopping.acquire(timeout=interval_s):
             busy, began_s, safe_s = False, time.thread_time(), BLOCKED_INTERVAL_S
             with _fence, contained("look at the process"):
-                if not self.spool.exists():  # the run is over, and this process lives on
-                    if self in _running:
-                        _running.remove(self)
-                        self._withdraw()
+                if not self.spool.exists():
+                    self._outlive_run()
                     return
                 busy = self._look()
                 if not (self.sampler.blocked or self.role == "loader"):
@@ -262,7 +312,7 @@ class Probe:
         """Start in a process that has no probe from its parent."""
         self._announce(forked)
         self._script_noted, self.was_forked = False, forked
-        self._reset()
+        self._reset(asleep=forked and not permits.take(self.spool.token, permits.FORK))
         if self._rank[0] is not None:
             self.write("identity", rank=self._rank[0], local_ranks=self._rank[1])
         child_processes.watch_uncaught(self)

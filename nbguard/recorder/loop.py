@@ -18,6 +18,7 @@ from . import limits
 from .inbox import Inbox
 from .output import Output
 from .pace import Pace
+from .probe_budget import ProbeBudget
 from .procfs import Processes, read
 from .rescuer import Rescuer
 from .restart_detector import RestartDetector
@@ -41,7 +42,7 @@ class Recorder:
         self.inbox = Inbox(self.spool.path)
         self.output = Output(TraceWriter(config["trace"], config["folder"]), self.spool.scratch)
         self.sieve = Sieve(self.output.put, holds_source=config["session"])
-        self.pace, self.gauge = Pace(config["rescue"]), Gauge()
+        self.pace, self.gauge = Pace(config["rescue"]), Gauge(alarm=not config["standby"])
         self.end: dict[str, Any] | None = None
         self.crashed_s = -1e9  # the last OOM kill, or the root's fatal signal
         self.killed_s = -1e9  # the last OOM kill alone
@@ -57,6 +58,8 @@ class Recorder:
         self._find_limit()
         self.samples = Samples(self.output, self.tree.members, self.spool.now)
         self.sharing = Sharing(self.tree)
+        self.probes = ProbeBudget(self.tree.members, config["root"], self.emit)
+        self.gauge.permit_pipes = self.probes.pipes
         self.stacks = Stacks(config["py_spy"], self.spool, self.emit)
         self.system = SystemReadings(self.tree, self.emit, config["cwd"], self.limit.source.startswith("cgroup"))
         steerable = in_kernel and not self.kills_group
@@ -160,10 +163,19 @@ class Recorder:
             self.rescuer.update(used_bytes, limit_bytes, self.limit is self.machine, lost_worker)
         self.gauge.used_bytes, self.gauge.limit_bytes = used_bytes, limit_bytes
         self._look_closer(moved, machine_bytes, used_bytes)
-        self.inbox.publish(self.gauge)
         headroom_bytes = limit_bytes - used_bytes
+        self._share_out_probes(headroom_bytes, machine_bytes)
         room_bytes = min(headroom_bytes, shm_total - samples.shm_bytes) if samples.shm_bytes else headroom_bytes
         self.pace.sampled(machine_bytes, limit_bytes, room_bytes, eventful)
+
+    def _share_out_probes(self, headroom_bytes: int, machine_bytes: int) -> None:
+        """A new process finds the permits through the gauge, and a sleeper reads it on waking. So the order matters."""
+        if self.limit.source == "option" and not self.rescuer:  # nothing enforces it
+            headroom_bytes = self.machine.bytes - machine_bytes
+        self.probes.stock(headroom_bytes)
+        self.inbox.publish(self.gauge)
+        if self.gauge.alarm:
+            self.probes.wake_some(headroom_bytes)
 
     def _look_closer(self, moved: bool, machine_bytes: int, used_bytes: int) -> None:
         limit_bytes = self.limit.bytes
@@ -230,6 +242,16 @@ class Recorder:
                     return None
             case "dump":
                 return self.stacks.hold_dump(record["pid"])
+            case "permit":
+                return self.probes.note_permit(record["pid"], record["kind"])
+            case "unprobed":
+                return self.probes.note_unprobed(record["pid"])
+            case "sleeper":
+                if member := self.tree.adopt(record["pid"]):
+                    self._welcome(member)
+                return self.probes.note_sleeper(record["pid"], record["thread"])
+            case "identity" if record.get("work"):
+                self.probes.note_work(record["pid"], record["work"])
             case "arm" if self.rescuer:
                 return self.rescuer.arm(tuple(record["moment"]))
             case "disarm" if self.rescuer:
@@ -284,6 +306,8 @@ class Recorder:
             self.victims.restore()
         if self.witness:
             self.witness.dismiss()
+        self.inbox.publish(Gauge())
+        self.probes.dismiss_sleepers()
         self.stacks.finish()
         self.sieve.flush(self.spool.now())
         if end:

@@ -8,8 +8,6 @@ from __future__ import annotations
 from typing import Any
 
 from ..trace.ranks import Numbering
-from ..trace.spool import Gauge
-from ..trace.threads import wake_thread
 from ..units import MIB
 from .cell_history import CellHistory
 from .loop import Recorder
@@ -28,7 +26,7 @@ class StandbyRecorder(Recorder):
         self, config: dict[str, Any], processes: Processes, witness: RestartDetector | None, wake: int
     ) -> None:
         self._history, self._numbering = CellHistory(), Numbering()
-        self._sleepers: dict[int, int] = {}  # the thread of each process's dormant probe
+        self._forks: set[int] = set()
         self._low_bytes = 0
         self._in_cell = self._lost_one = False
         super().__init__(config, processes, witness, wake)
@@ -66,14 +64,8 @@ class StandbyRecorder(Recorder):
     def _sound_alarm(self) -> None:
         """From here on the run is recorded as any other, and in the runs folder."""
         self.gauge.alarm, self.pace.standby = True, False
-        self._wake_sleepers()
         self.output.bring_home()
         self._release_source()
-
-    def _wake_sleepers(self) -> None:
-        self.inbox.publish(self.gauge)
-        for pid, thread in self._sleepers.items():
-            wake_thread(pid, thread)
 
     def _note_trouble(self) -> None:
         """Most errors and exit codes are nobody's death."""
@@ -85,15 +77,19 @@ class StandbyRecorder(Recorder):
 
     def _bury(self, member: Member) -> bool:
         dumped = super()._bury(member)
-        was_fork = self._sleepers.pop(member.pid, None) and member.pid != self.tree.root
-        self._lost_one |= bool(was_fork) and (dumped or member.code == -9)  # its pool may wait for ever
+        if member.pid in self._forks:
+            self._forks.remove(member.pid)
+            self._lost_one |= dumped or member.code == -9  # its pool may wait for ever
         return dumped
 
     def _take(self, record: dict[str, Any]) -> None:
         match record["k"]:
-            case "sleeper":
-                self._sleepers[record["pid"]] = record["thread"]
-                return wake_thread(record["pid"], record["thread"]) if self.gauge.alarm else None
+            case "sleeper" if record["pid"] != self.tree.root:
+                self._forks.add(record["pid"])
+            case "numbered" if record["late"]:
+                if self._numbering.has_ranks(record["function"]):
+                    self.emit("identity", pid=record["pid"], rank=record["number"])
+                return None
             case "numbered":
                 for pid, rank in self._numbering.add(record["pid"], record["function"], record["number"]):
                     self.emit("identity", pid=pid, rank=rank)
@@ -118,8 +114,3 @@ class StandbyRecorder(Recorder):
     def is_kept(self, end: dict[str, Any] | None) -> bool:
         """If the kernel has died, other than by being closed between cells. A living one decides for itself."""
         return end is not None and end["how"] == "died" and (self._in_cell or end["t"] - self.crashed_s < 5)
-
-    def finish(self, end: dict[str, Any] | None) -> None:
-        super().finish(end)
-        self.gauge = Gauge()
-        self._wake_sleepers()  # those of forks that live on

@@ -257,7 +257,7 @@ class Timeline:
 
     def _identify(self, process: Process, record: r.Identity) -> None:
         process.probed |= record.probed
-        for name in ("role", "rank", "local_ranks", "start_method", "managed"):
+        for name in ("role", "rank", "local_ranks", "start_method", "managed", "work", "unwatched"):
             if getattr(record, name) is not None:
                 setattr(process.identity, name, getattr(record, name))
         if record.indexes:

@@ -23,6 +23,10 @@ class Numbering:
     def __init__(self) -> None:
         self._function, self._pids, self._noted = 0, dict[int, int](), 0
 
+    def has_ranks(self, function: int) -> bool:
+        """For a worker that speaks late. Only some of the first have spoken, so their numbers may have gaps."""
+        return function == self._function and len(self._pids) > 1 and max(self._pids) < 2 * len(self._pids)
+
     def add(self, pid: int, function: int, number: int) -> Iterator[tuple[int, int]]:
         """Gives each process that is now known to be a rank, with that rank."""
         if function != self._function or number in self._pids or len(self._pids) > 4096:

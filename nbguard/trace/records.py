@@ -337,7 +337,9 @@ class Identity(ProcessRecord):
     start_method: str | None = None
     managed: bool | None = None  # a library started it, and passes its failure on to the user's code
     indexes: list[int] | None = None  # that xmp.spawn gave its function, one a device. A process's records add up
-    probed: bool = True  # false where the recorder has read the rank from outside
+    probed: bool = True  # false where the recorder has written the record, from outside
+    work: str | None = None  # the name of a worker's function, or of its class
+    unwatched: bool | None = None  # it began without a probe at work, and may never have got one
 
 
 @dataclass

@@ -10,19 +10,23 @@ from json import dumps
 
 from ..unpatched import os, time
 from . import descriptors
+from .permits import GAUGE_BYTES as GAUGE_BYTES
 
 VARIABLE = "NBGUARD_PROBE"
-GAUGE_BYTES = 64
 
 
 class Gauge:
-    """The recorder's latest word, with which the spool begins. The last two figures are for standby."""
+    """The recorder's latest word, with which the spool begins."""
 
     def __init__(self, used_bytes: int = 0, limit_bytes: int = 0, cells_ended: int = 0, alarm: int = 0) -> None:
-        self.used_bytes, self.limit_bytes, self.cells_ended, self.alarm = used_bytes, limit_bytes, cells_ended, alarm
+        self.used_bytes, self.limit_bytes = used_bytes, limit_bytes
+        self.cells_ended = cells_ended  # in standby
+        self.alarm = alarm  # probes are wanted, as they are from the start under a guard
+        self.permit_pipes: tuple[int, ...] = (0, 0, 0)  # only permits.py reads these
 
     def encode(self) -> bytes:
-        return (b"%d %d %d %d" % (self.used_bytes, self.limit_bytes, self.cells_ended, self.alarm)).ljust(GAUGE_BYTES)
+        figures = self.used_bytes, self.limit_bytes, self.cells_ended, self.alarm, *self.permit_pipes
+        return b" ".join(b"%d" % figure for figure in figures).ljust(GAUGE_BYTES)
 
 
 def fault_file(scratch: str, pid: int) -> str:
@@ -34,15 +38,12 @@ class Spool:
         self.path, self._inode = path, inode
         self.scratch = scratch  # a temporary folder for the stacks of crashed processes
         self.origin_s = origin_s  # time.monotonic() at the run's start; every process reads the same clock
+        self.token = f"{origin_s}|{inode}|{path}|{scratch}"
 
     @classmethod
     def from_token(cls, token: str) -> Spool:
         origin, inode, path, scratch = token.split("|", 3)
         return cls(path, int(inode), scratch, float(origin))
-
-    @property
-    def token(self) -> str:
-        return f"{self.origin_s}|{self._inode}|{self.path}|{self.scratch}"
 
     def now(self) -> float:
         return round(time.monotonic() - self.origin_s, 4)
@@ -56,7 +57,7 @@ class Spool:
 
     def read_gauge(self) -> Gauge:
         """All zeros before the first sample, and once the run is over."""
-        words = descriptors.read(self.path, GAUGE_BYTES).split()
+        words = descriptors.read(self.path, GAUGE_BYTES).split()[:4]
         return Gauge(*map(int, words)) if len(words) == 4 and all(word.isdigit() for word in words) else Gauge()
 
     def write(self, kind: str, /, **fields: object) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ...trace.frames import OPTIMIZER, TRAINING
 from ..activity import activity
 from ..facts import Finding, Pattern
-from ..rise_to_peak import Climb, Grower
+from ..grower import Grower
+from ..rise_to_peak import Climb
 from .rule import Rule, located
 
 

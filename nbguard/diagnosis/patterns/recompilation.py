@@ -8,7 +8,8 @@ from ...trace.frames import COMPILING, TRAINING
 from ...trace.records import Compiles
 from ..activity import is_kept_each_pass
 from ..facts import Finding, Pattern
-from ..rise_to_peak import Climb, Grower
+from ..grower import Grower
+from ..rise_to_peak import Climb
 from .rule import Rule, located, sites_doing, total
 
 

@@ -32,7 +32,9 @@ def _start_probe(folder, token):
     if spec and spec.loader and spec.name not in sys.modules:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
-    importlib.import_module("_nbguard.probes.probe").start_in_new_interpreter(token)
+    permits, run = importlib.import_module("_nbguard.trace.permits"), token or os.environ.get("NBGUARD_PROBE")
+    if "_nbguard.probes.probe" in sys.modules or (run and permits.take(run, permits.INTERPRETER)):
+        importlib.import_module("_nbguard.probes.probe").start_in_new_interpreter(token)
 
 
 def _hand_over():
