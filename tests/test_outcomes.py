@@ -89,12 +89,13 @@ def test_a_failure_that_the_cell_went_on_from_is_none(kernel, name):
     assert (report["outcome"], report["cause"]) == ("completed", None), report["headline"]
 
 
-def test_a_script_that_tests_the_status_between_two_samples_is_healthy(tmp_path):
+@pytest.mark.parametrize("line", ["sh setup.sh > said", "exec sh setup.sh > said"])
+def test_a_script_that_tests_the_status_between_two_samples_is_healthy(tmp_path, line):
     with Kernel(tmp_path) as kernel:
         kernel.run(f"{SETUP}\nsys.path.append({os.path.dirname(__file__)!r})\nfrom harness import recorders")
         pause = f"[recorder] = recorders({str(kernel.runs)!r})\nrecorder.suspend()"
         # Into a file: pexpect can drop the output of a `!` line that ends just as its poll times out.
-        kernel.run(f"%%guard\n{pause}\n!sh setup.sh > said\nrecorder.resume()")
+        kernel.run(f"%%guard\n{pause}\n!{line}\nrecorder.resume()")
         assert (kernel.folder / "said").read_text() == "missing\n"
         assert kernel.report()["cause"] is None
 

@@ -156,6 +156,9 @@ class Survival:
         if not line.code and any(map(_is_lines_shell, born)):
             # A parent that lived between two samples was not the line's shell, so it ended well.
             during = [ending for ending in during if self._parent(ending.process)]
+        if not line.code and line.is_single:
+            # bash turns into its one program. If that fell between two samples, it passes for the line's shell.
+            during = [e for e in during if not (e.process.parent and _is_lines_shell(e.process.parent))]
         for ending in during:
             crashed = ending.signal in fatal and not was_stopped_by_run(ending.process, ending.signal)
             raised = ending.error and ending.process.code != 0 and ending.error.type != "BrokenPipeError"

@@ -19,6 +19,7 @@ from ..trace.tail import TAIL_BYTES
 from .sources import Sources
 
 _TESTS = re.compile(r"\|\||\$\?|(^|[;&]\s*)(if|while|until)\s")
+_JOINS = re.compile(r"[|;&\n`]|\$\(")
 
 
 class ShellHooks:
@@ -61,7 +62,7 @@ class ShellHooks:
             # A pipeline has the status of its last program, as in `python train.py | tee log`.
             self.command_failed |= bool(code) or "|" in command
             does = {"tests_status": bool(_TESTS.search(command)), "sends_signals": bool(SENDS_SIGNALS.search(command))}
-            spool.write("command", code=code, began=began_s, **does)
+            spool.write("command", code=code, began=began_s, is_single=not _JOINS.search(command), **does)
             if code:
                 spool.write("output", text=tail[0], code=code, began=began_s)
         return result
