@@ -18,6 +18,8 @@ CELLS = {
     "loop": IN_FUNCTION.format(line="kept.append(b'x' * (1 << 20))"),
     "one call": "table = b'x' * (2000 << 20)",
     "many allocations in one call": "table = list(map(str, range(10**9)))",
+    "a clean-up that fails too": "import os\ntry:\n    table = b'x' * (2000 << 20)\n"
+    "finally:\n    os.write(os.open('/dev/full', os.O_WRONLY), b'x')",
     "swallowed": IN_FUNCTION.format(line="try: kept.append(b'x' * 100_000)\n        except Exception: pass"),
     "awaiting": "import asyncio\nasync def grow():\n    kept = []\n    while True:\n"
     "        kept.append(b'x' * (2 << 20))\n        await asyncio.sleep(0.005)\nawait grow()",

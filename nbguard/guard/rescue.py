@@ -49,7 +49,8 @@ def _is_refusal(error: BaseException | None) -> bool:
         if native and not about_a_value and (fields := error_fields(error)):
             for clue in clues_in("{type}: {message}".format_map(fields))[:1]:
                 machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-                return clue.cause == "host-oom" and (clue.asked_bytes or 0) <= machine_bytes
+                if clue.cause == "host-oom":  # another error may be the clean-up's, as when torch.save closes its file
+                    return (clue.asked_bytes or 0) <= machine_bytes
         error = behind(error)
     return False
 
