@@ -105,6 +105,21 @@ def test_the_ceiling_allows_only_for_address_space_that_stays_untouched(readings
     assert [untouched.lasting_bytes(size << 20) for size in readings_mib][-1] == lasting_mib << 20
 
 
+def test_a_librarys_clean_up_after_a_refusal_is_not_cut_short(kernel):
+    library = """
+class Archive:
+    def __enter__(self):
+        return self
+    def __exit__(self, *error):
+        kept = []
+        while not nbguard.load().lead.rescues:
+            kept.append(b'x' * (2 << 20))
+        self.closed = True"""
+    kernel.run(f"import nbguard\nexec(compile({library!r}, '/site-packages/archives.py', 'exec'))")
+    result = kernel.run("%%guard --rescue --limit 200M\nwith Archive() as archive:\n    b'x' * (2000 << 20)")
+    assert (result.ended, kernel.run("archive.closed").value) == ("Rescued", "True")
+
+
 def test_a_healthy_run_is_left_alone(kernel):
     cell = "for _ in range(5):\n    block = b'x' * (300 << 20)\n    del block"
     assert kernel.run(f"%%guard --rescue\n{cell}").ended == "ok"

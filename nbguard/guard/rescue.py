@@ -14,6 +14,7 @@ from ..probes.exceptions import behind, error_fields
 from ..probes.ledger import anon_bytes
 from ..probes.reach import Scope
 from ..trace import ceilings, machine
+from ..trace.frames import is_user_file
 from ..unpatched import os, time
 from . import heap
 from .ceiling import Ceiling
@@ -32,7 +33,7 @@ class _State(Enum):
     OFF = auto()
     ARMED = auto()
     STOPPING = auto()  # inside the signal's handler
-    OWED = auto()  # the signal came between two statements, so the next one raises
+    OWED = auto()  # the signal came between two statements or in a clean-up, so the next statement raises
 
 
 def _is_refusal(error: BaseException | None) -> bool:
@@ -112,6 +113,10 @@ class Rescue:
                 self._state = _State.ARMED
         finally:
             self._ceiling.resume()
+        if frame and not is_user_file(frame.f_code.co_filename) and _is_refusal(sys.exc_info()[1]):
+            # The code is stopping already. A clean-up that is cut short can abort the kernel, as torch.save's does.
+            self._state = _State.OWED
+            return
         if in_user_code(frame):
             raise Rescued(MESSAGE) from None
         # The cell awaits, and an exception here would end the event loop. ipykernel cancels the cell on SIGINT.
