@@ -159,6 +159,29 @@ for worker in workers: worker.terminate(); worker.join()"""
     assert report["holders"][0]["path"] == "work().table" and report["holders"][0]["bytes"] > 550 * MIB
 
 
+def test_a_plan_counts_the_rows_of_ranks_that_had_no_probe(tmp_path):
+    cell = """%%guard
+def listed():
+    lines = (line for trace in glob.glob('runs/*/trace.jsonl') for line in open(trace))
+    return any(line.startswith('{"k":"inventory"') and 'work().rows' in line for line in lines)
+def work(index):
+    rows = numpy.ones((1000, 3000))
+    together.wait()
+    done.wait()
+together, done = context.Barrier(13), context.Event()
+workers = start(work, 12)
+together.wait()
+while not listed():
+    time.sleep(0.05)
+done.set()
+for worker in workers: worker.join()"""
+    with Kernel(tmp_path, cap_mb=700) as kernel:
+        kernel.run(SETUP + "import numpy")
+        kernel.run(cell)
+        plan = kernel.run("%guard plan --rows 100000 --run-rows 1000 --limit 12G --json").stdout
+    assert json.loads(plan)["fits"] is not True, plan
+
+
 @MODES
 def test_a_crash_in_a_fork_without_a_dump_is_not_the_kernels(tmp_path, magic):
     cell = """

@@ -108,6 +108,14 @@ class Cast:
     def listed(self) -> list[Process]:
         return [process for process in (self.main, *self.ranks) if process and process.inventories]
 
+    def stand_in(self, rank: Process) -> Process | None:
+        """The rank itself. For one that had no probe, the smallest listed rank that came near its peak, if any did."""
+        if rank.inventories or not rank.identity.unwatched:
+            return rank
+        listed = (other for other in self.ranks if other.inventories and other.parent is rank.parent)
+        large = (other for other in listed if 1.25 * other.peak_bytes >= rank.peak_bytes)
+        return min(large, key=lambda other: other.peak_bytes, default=None)
+
     def loaders_of(self, owner: Process) -> list[Process]:
         return [process for process in self._processes if process.parent is owner and process.role == "loader"]
 

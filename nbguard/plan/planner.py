@@ -72,7 +72,7 @@ class Planner:
         return bool(timeline.ooms or timeline.rescues) and was_full and is_same_room and min(change[:2]) >= 1
 
     def _missing(self) -> Gap | None:
-        if not self._cast.listed or not self._timeline.points:
+        if not (self._cast.listed and self._timeline.points and all(map(self._cast.stand_in, self._cast.ranks))):
             return Gap.NOT_RECORDED
         if self._request.rows and not self._rows:
             return Gap.NO_ROWS
@@ -104,7 +104,8 @@ class Planner:
             from_s, to_s = ranks[0].born_s, max(rank.ended_s or self._timeline.now_s for rank in ranks)
             rest = [level.bytes for level in cast.levels[cast.main] if from_s <= level.t <= to_s]
             held = main.between(from_s, to_s) if main else [Term(Kind.MAIN, max(rest, default=0))]
-            rounds.append(Round(held, [Stages(rank, cast, self._scaling, start_s).all for rank in ranks]))
+            listed = (cast.stand_in(rank) or rank for rank in ranks)
+            rounds.append(Round(held, [Stages(rank, cast, self._scaling, start_s).all for rank in listed]))
         return Job(outside, alone, rounds)
 
     def _gaps(self, job: Job) -> Iterator[Note]:

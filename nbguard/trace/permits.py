@@ -31,7 +31,7 @@ def _spool_of(token: str) -> str:
 
 
 def tell(token: str, kind: str, fields: str) -> bool:
-    """Write a record for the recorder alone, before the program has another thread. Returns whether it was written."""
+    """Write a record for the recorder alone, while none of the program's code runs. Returns whether that worked."""
     try:
         descriptor = os.open(_spool_of(token), os.O_WRONLY | os.O_APPEND)
         try:
