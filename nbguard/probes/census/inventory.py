@@ -115,7 +115,7 @@ def _shape(walk: _Stocktaking, node: Node) -> list[int]:
     value = node.value
     if is_plain_tensor(value):
         return list(value.shape) if value.is_cpu else []
-    if type(value) not in (list, tuple) and (shape := library_objects.shape_of(value)):
+    if type(value) is not list and type(value) is not tuple and (shape := library_objects.shape_of(value)):
         return list(shape)
     lengths = sorted(walk.samples[id(node)].lengths) if id(node) in walk.samples else []
     return [node.count, *lengths[len(lengths) // 2 :][:1]] if node.count else []
