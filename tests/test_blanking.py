@@ -143,7 +143,7 @@ NO_USERS_TEXT = {
     "statement": "file",
     "rescue": "how",
     "end": "how",
-    "identity": "role start_method",
+    "identity": "role start_method work",
     "phase": "name",
     "compiles": "compiler",
     "growth": "phase",

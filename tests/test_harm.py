@@ -104,6 +104,47 @@ for _ in range(3):
     interpreters.run_string(other, 'for _ in range(2_000_000): pass')
     interpreters.destroy(other)
 print('alive')""",
+    "a warning from a wrapped method": """
+import multiprocessing, warnings
+class Worker(multiprocessing.get_context('fork').Process):
+    @staticmethod
+    def _Popen(worker):
+        warnings.warn('told to the caller of start', stacklevel=3)
+        return multiprocessing.get_context('fork').Process._Popen(worker)
+    def run(self):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.warn('told to the caller of run', stacklevel=2)
+        print(seen[0].filename, seen[0].lineno)
+with warnings.catch_warnings(record=True) as seen:
+    (worker := Worker()).start()
+worker.join()
+print(seen[0].filename == __file__)""",
+    "a warning from a hooked import": """
+import os, sys, warnings
+os.makedirs('library/deepspeed/runtime', exist_ok=True)
+for file in ('__init__', 'runtime/__init__', 'runtime/engine'):
+    with open(f'library/deepspeed/{file}.py', 'w') as module:
+        module.write('import warnings; warnings.warn(__name__, stacklevel=2)')
+sys.path.insert(0, 'library')
+with warnings.catch_warnings(record=True) as seen:
+    import deepspeed.runtime.engine
+print([warning.filename == __file__ for warning in seen])""",
+    "a temporary folder of its own": """
+import os, tempfile
+os.environ['TMPDIR'] = os.getcwd()
+print(tempfile.gettempdir() == os.getcwd())""",
+    "a fork from a thread": """
+import multiprocessing, os, threading, warnings
+def fork():
+    global child
+    if child := os.fork():
+        worker.start()
+worker = multiprocessing.get_context('fork').Process(target=print, args=['worked'])
+warnings.simplefilter('ignore', DeprecationWarning)
+(thread := threading.Thread(target=fork)).start()
+thread.join()
+worker.join()
+print(os.waitpid(child, 0)[1], worker.exitcode)""",
     "a callable target": """
 import multiprocessing
 class Work:
@@ -160,6 +201,21 @@ def kernel(tmp_path_factory):
 def test_a_cell_does_the_same(kernel, name):
     plain, guarded = kernel.run(PROGRAMS[name]), kernel.run("%%guard\n" + PROGRAMS[name])
     assert (guarded.ended, guarded.stdout) == ("ok", plain.stdout), guarded.errors
+
+
+@pytest.mark.parametrize("magic", ["%load_ext nbguard", "%%guard"])
+def test_a_magic_leaves_the_temporary_folder_undecided(tmp_path, magic):
+    """ipykernel itself asks for the folder with every cell, so this is a plain IPython shell."""
+    source = f"""
+import tempfile
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+if {magic!r} == '%%guard':
+    shell.run_cell('%load_ext nbguard')
+tempfile.tempdir = None
+shell.run_cell({magic!r} + '\\nimport os; os.environ["TMPDIR"] = os.getcwd()').raise_error()
+print(tempfile.gettempdir())"""
+    assert script(source, tmp_path).stdout == f"{tmp_path}\n"
 
 
 def test_none_of_the_users_methods_is_called(kernel):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from ..timeline.history import Timeline
 from ..timeline.process import Process
 from ..trace.frames import is_user_file, phase_of
 from ..trace.records import Frame
+from ..unpatched import os
 from .facts import Where
 
 MAX_SOURCES = 60
@@ -88,6 +88,8 @@ def remote_frames(timeline: Timeline, message: str) -> list[Frame]:
 
 
 def statement_at(timeline: Timeline, t: float) -> Frame | None:
+    if timeline.last_cell_end and timeline.last_cell_end.t < t:
+        return None  # the cell was over, so a thread or a subshell was at work
     running = [statement for statement in timeline.statements if statement.t <= t]
     return Frame(running[-1].file, running[-1].line, "<module>", user=True) if running else None
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import signal
+import threading
 from collections.abc import Callable
 from types import FrameType
+
+from ..unpatched import os
 
 _borrowed: list[Handler] = []
 
@@ -24,7 +26,7 @@ class Handler:
     def give_back(self) -> None:
         if self in _borrowed:
             _borrowed.remove(self)
-            if self.in_place:
+            if self.in_place and threading.current_thread() is threading.main_thread():  # or it stays, and idles
                 signal.signal(self.number, self._previous or signal.SIG_DFL)
 
 

@@ -6,7 +6,6 @@ The owner keeps no descriptor and no child for it. It talks through the spool, a
 from __future__ import annotations
 
 import json
-import os
 import posix
 import resource
 import select
@@ -14,8 +13,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import IO, Any
@@ -28,6 +25,7 @@ from ..trace.privacy import allowed_environment
 from ..trace.spool import Gauge, Spool
 from ..trace.tail import file_tail
 from ..units import format_size
+from ..unpatched import open, os, time
 
 START_TIMEOUT_S = 20
 STOP_TIMEOUT_S = 5
@@ -125,9 +123,7 @@ class Recording:
             launcher.wait()
         pid, descriptor = map(int, _answer(launcher.stdout).split())
         self._recorder = pid, machine.start_time(pid)
-        with suppress(OSError):  # without it, only the stacks of crashes are lost
-            self._scratch = os.path.join(tempfile.gettempdir(), folders.SCRATCH_PREFIX + self.id)
-            os.mkdir(self._scratch, 0o700)
+        self._scratch = folders.create_scratch_folder(self.id) or ""  # without it, the stacks of crashes are lost
         path = f"/proc/{pid}/fd/{descriptor}"
         try:
             os.close(os.open(path, os.O_WRONLY))

@@ -6,10 +6,10 @@ import _signal  # type: ignore[import-not-found]  # `signal` and `weakref` take 
 import _weakref
 import ctypes
 import faulthandler
-import os
 
 from ..trace.descriptors import Lasting
 from ..trace.spool import Spool, fault_file
+from ..unpatched import os
 
 _FATAL = (_signal.SIGSEGV, _signal.SIGABRT, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE)
 _NOWHERE = 1 << 30  # no descriptor has this number
@@ -79,6 +79,11 @@ class CrashDump:
         self._replace_file(file)
         spool.write("dump", pid=os.getpid())
         return None
+
+    def mute(self) -> None:
+        """In a fork that gets no file of its own: its dump must not pass for its parent's."""
+        if self._ours:
+            self._aim(_NOWHERE)
 
     def check(self, spool: Spool) -> None:
         """If the program has closed the file, a dump must not go to whatever gets its number."""

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import shutil
-import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +11,7 @@ from pathlib import Path
 
 from ..blanking.records import text_key
 from ..errors import NbguardError
+from ..unpatched import os, time
 from . import folders, machine, private
 from .folders import KEEP_BYTES, KEEP_RUNS
 from .reader import MAX_LINE_BYTES, TraceReader, parse
@@ -92,8 +90,14 @@ class SavedRun:
         return self.end.how == "died" if self.end else not self.running
 
     @property
+    def command_died(self) -> bool:
+        """`nbguard run` outlives its command, so its trace has an ordinary end also after a death."""
+        by_signal = self.end is not None and self.end.how == "error" and (self.end.code or 0) < 0
+        return by_signal or (self.folder / folders.DIED).exists()
+
+    @property
     def unseen_death(self) -> bool:
-        return self.died and not (self.folder / folders.SEEN).exists()
+        return (self.died or self.command_died) and not (self.folder / folders.SEEN).exists()
 
     @property
     def troubled(self) -> bool:
@@ -120,11 +124,15 @@ class SavedRun:
             with suppress(OSError):
                 folders.save(self.folder, folders.SEEN, "")
 
+    def mark_read(self) -> None:
+        """Its report has been asked for. A kernel's death counts as seen only once its notebook has shown it."""
+        if self.header.mode == "command" and self.unseen_death:
+            self.mark_seen()
+
     def remove_scratch(self) -> None:
         """Clear up after a recorder that was killed with its kernel."""
-        scratch = Path(self.header.scratch)
-        if scratch == Path(tempfile.gettempdir(), folders.SCRATCH_PREFIX + self.folder.name) and not self.running:
-            shutil.rmtree(scratch, ignore_errors=True)
+        if self.header.scratch in folders.scratch_folders(self.folder.name) and not self.running:
+            shutil.rmtree(self.header.scratch, ignore_errors=True)
 
 
 def saved_runs(parent: Path | None = None, unlisted: bool = False) -> list[SavedRun]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import time
 import zlib
 from contextlib import suppress
 
+from ..unpatched import open, os, time
+
 TRACE, SEEN = "trace.jsonl", "seen"
+DIED = "died"  # a process of this `nbguard run` was killed or crashed, whatever the command then exited with
 REPORT_HTML, REPORT_TEXT, VERDICT = "report.html", "report.txt", "verdict.html"
 _NOTES_OF_FORMAT_1 = ("awaits-rerun.json", "offered.json")
-OWN_FILES = (*_NOTES_OF_FORMAT_1, SEEN, REPORT_HTML, REPORT_TEXT, VERDICT, TRACE + ".new", TRACE)
+OWN_FILES = (*_NOTES_OF_FORMAT_1, DIED, SEEN, REPORT_HTML, REPORT_TEXT, VERDICT, TRACE + ".new", TRACE)
 SCRATCH_PREFIX = "nbguard-scratch-"
 SPARE_ROOTS = ("/tmp", "/var/tmp", "/dev/shm")  # fixed, since a restarted kernel may have another TMPDIR
 KEEP_RUNS = 100
@@ -96,6 +97,20 @@ def spare_parents(parent: str) -> list[str]:
 def spare_folders(home: str) -> list[str]:
     parent, name = os.path.split(home)
     return [os.path.join(spare, name) for spare in spare_parents(parent)]
+
+
+def scratch_folders(run_id: str) -> list[str]:
+    """Where a run's temporary files may go, best first. `tempfile.gettempdir()` would fix the program's answer too."""
+    chosen = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
+    return [os.path.join(os.path.abspath(root), SCRATCH_PREFIX + run_id) for root in (*chosen, *SPARE_ROOTS)]
+
+
+def create_scratch_folder(run_id: str) -> str | None:
+    for folder in scratch_folders(run_id):
+        with suppress(OSError):
+            os.mkdir(folder, 0o700)
+            return folder
+    return None
 
 
 def locate(home: str) -> str:

@@ -6,11 +6,10 @@ It lies in the user's home, as IPython's history does, since a host such as Kagg
 from __future__ import annotations
 
 import json
-import os
-import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from ..unpatched import open, os, time
 from . import folders
 from .descriptors import read_whole
 
