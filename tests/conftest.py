@@ -1,16 +1,14 @@
-import os
 import shutil
 
 import pytest
 from harness import Kernel, need, unavailable
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """Near a cap, Linux sometimes thrashes instead of killing. No other test is retried: that would hide a race."""
-    if os.environ.get("CI") and config.pluginmanager.hasplugin("rerunfailures"):
-        for item in items:
-            if item.get_closest_marker("oom"):
-                item.add_marker(pytest.mark.flaky(reruns=1))
+    for item in items:
+        if item.get_closest_marker("oom"):
+            item.add_marker(pytest.mark.flaky(reruns=1))
 
 
 @pytest.fixture(scope="session", autouse=True)
