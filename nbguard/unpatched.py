@@ -7,8 +7,8 @@ would use up its side effects, add to its count of calls, and believe its answer
 from __future__ import annotations
 
 import builtins
-import genericpath
 import os as public_os
+import sys
 import time as public_time
 from types import FunctionType, ModuleType
 
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     import time
 else:
     os, time = _copy(public_os), _copy(public_time)
-    _generic = _copy(genericpath, os=os)  # `os.path` takes `exists` and the like from there
-    os.path = _copy(public_os.path, os=os, **{name: getattr(_generic, name) for name in genericpath.__all__})
+    _generic = _copy(sys.modules["genericpath"], os=os)  # `os.path` takes `exists` and the like from there
+    os.path = _copy(public_os.path, os=os, **{name: getattr(_generic, name) for name in _generic.__all__})
 
 
 def event_loops_would_call_a_mock() -> bool:

@@ -81,12 +81,12 @@ print(run.report.outcome, monotonic.call_count, sleep.call_count, now.call_count
 def test_the_view_sends_nothing_through_a_mocked_event_loop(kernel):
     """ipykernel's own threads read the clock now and then, so this looks at what the view sends."""
     result = kernel.run("""%%guard --limit 400M
-import time
+import sys, time
 from unittest import mock
 from nbguard.notebook.views import NotebookView
 def frames_during_a_climb(kept=[]):
     with mock.patch.object(NotebookView, 'calm') as calm, mock.patch.object(NotebookView, 'danger') as danger:
-        with mock.patch('nbguard.guard.watch.forecast', return_value=None) as considered:
+        with mock.patch.object(sys.modules['nbguard.guard.watch'], 'forecast', return_value=None) as considered:
             while considered.call_count < 3:
                 kept.append(b'x' * 100_000)
                 time.sleep(0.02)
