@@ -82,6 +82,16 @@ def test_the_full_runs_peak_is_predicted(plan, name):
     assert sum(parts(found).values()) == found["predicted_peak_bytes"]
 
 
+def test_a_rank_that_had_no_probe_is_planned_like_one_that_had(plan):
+    def without_last_probe(records):
+        pid = max(record["pid"] for record in records if record["k"] == "inventory")
+        kept = [record for record in records if not (record["k"] in ("inventory", "progress") and record["pid"] == pid)]
+        return [*kept[:-1], {"k": "identity", "t": kept[-1]["t"], "pid": pid, "unwatched": True}, kept[-1]]
+
+    found = plan("numpy_per_rank", *full_size("numpy_per_rank"), change=without_last_probe)
+    assert found["predicted_peak_bytes"] == pytest.approx(FULL["numpy_per_rank"]["peak_bytes"], rel=0.15)
+
+
 @pytest.mark.parametrize("name", FULL)
 def test_a_plan_for_the_runs_own_size_is_its_peak(plan, name):
     found = plan(name)

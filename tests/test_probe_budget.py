@@ -159,32 +159,6 @@ for worker in workers: worker.terminate(); worker.join()"""
     assert report["holders"][0]["path"] == "work().table" and report["holders"][0]["bytes"] > 550 * MIB
 
 
-def test_a_plan_counts_the_rows_of_ranks_that_had_no_probe(tmp_path):
-    cell = """%%guard
-def is_recorded(rank):
-    names = {collection.name for inventory in rank.inventories for collection in inventory.collections}
-    return rank.peak_bytes > 22 << 20 and (rank.identity.unwatched or 'work().rows' in names)
-def all_are_recorded():
-    by_pid = nbguard.load().lead.by_pid
-    return all(worker.pid in by_pid and is_recorded(by_pid[worker.pid]) for worker in workers)
-def work(index):
-    rows = numpy.ones((1000, 3000))
-    together.wait()
-    done.wait()
-together, done = context.Barrier(13), context.Event()
-workers = start(work, 12)
-together.wait()
-while not all_are_recorded():
-    time.sleep(0.05)
-done.set()
-for worker in workers: worker.join()"""
-    with Kernel(tmp_path, cap_mb=700) as kernel:
-        kernel.run(SETUP + "import nbguard, numpy")
-        kernel.run(cell)
-        plan = kernel.run("%guard plan --rows 100000 --run-rows 1000 --limit 12G --json").stdout
-    assert json.loads(plan)["fits"] is not True, plan
-
-
 @MODES
 def test_a_crash_in_a_fork_without_a_dump_is_not_the_kernels(tmp_path, magic):
     cell = """
