@@ -12,7 +12,8 @@ from unittest import mock
 NAMES = (
     'time.monotonic time.time time.sleep time.perf_counter time.process_time time.thread_time time.strftime os.getpid'
     ' os.getppid os.getcwd os.listdir os.access os.makedirs os.open os.read os.write os.close os.path.exists'
-    ' os.path.isfile os.path.getsize os.path.join os.path.abspath json.dumps builtins.open builtins.print'
+    ' os.path.isfile os.path.getsize os.path.join os.path.abspath json.dumps json.loads os.stat'
+    ' builtins.open builtins.print'
 ).split()
 real_open, real_sleep, callers = open, time.sleep, set()
 def spy(name):

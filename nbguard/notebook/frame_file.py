@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..trace.descriptors import Lasting
+from ..unpatched import os
 
 
 class Served(NamedTuple):

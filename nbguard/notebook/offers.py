@@ -6,8 +6,6 @@ prompt. So the cells of a fix come one at a time: each is offered when the one b
 
 from __future__ import annotations
 
-import os
-import time
 from typing import Any
 
 from ..blanking import BLANK
@@ -22,6 +20,7 @@ from ..source.notebook_file import read_cells
 from ..timeline.real_text import RealText
 from ..trace.catalog import SavedRun
 from ..trace.notebooks import Notebook, locate
+from ..unpatched import os, time
 from . import host
 from .ownership import is_ours
 from .past_offers import PastOffers

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from ..timeline.history import Timeline
 from ..trace.privacy import printable
 from ..units import MIB, format_duration, format_size
+from ..unpatched import os
 from . import bands, chart, parts
 from .elements import Content, tag
 from .hosts import Host, against_limit, share_of_limit

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from ..diagnosis.facts import Failure, Where
 from ..timeline.history import Timeline
 from ..trace.privacy import printable
+from ..unpatched import time
 from . import text
 from .hosts import Host, share_of_limit
 from .markup import Shown

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
@@ -15,6 +13,7 @@ from ..trace.catalog import SavedRun
 from ..trace.jobs import same_job
 from ..trace.reader import TraceReader
 from ..trace.skimming import SkimmingReader
+from ..unpatched import os, time
 from . import live, text
 from .hosts import against_limit
 from .judge import judge, judge_job

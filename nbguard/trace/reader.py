@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
-import os
 import re
 import stat
 import types
@@ -14,12 +12,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from functools import cache
 from itertools import accumulate
+from json import loads
 from pathlib import Path
 from typing import Any
 
 from ..blanking import BLANK
 from ..blanking.records import split
 from ..errors import NbguardError
+from ..unpatched import os
 from .descriptors import LastingReader
 from .encoding import encode
 from .privacy import printable
@@ -82,7 +82,7 @@ def _checker(hint: Any) -> _Check:
 def parse(line: bytes) -> Record | None:
     """Return the line's record, or None for a kind that a later release added. Raises ValueError on damage."""
     try:
-        fields = json.loads(line)
+        fields = loads(line)
         kind: Any = KINDS.get(fields["k"])
         return typing.cast(Record, _checker(kind)(fields)) if kind else None
     except (TypeError, KeyError, OverflowError, RecursionError) as error:
@@ -94,7 +94,7 @@ def upgraded(line: bytes) -> list[bytes]:
     if line.startswith(b'{"k":"sample"'):
         return [line]
     try:
-        record, texts = split(json.loads(line))
+        record, texts = split(loads(line))
     except (TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from None
     texts = {key: text.replace("***", BLANK) for key, text in texts.items()}  # what was taken for a secret
@@ -117,7 +117,7 @@ class TraceReader:
         self._last_line = b""
         self._unread: list[bytes] = []  # the text that an upgrade took out of the header
         try:
-            status = path.stat()
+            status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):
                 raise NbguardError(f"{path} is not a file")
             if status.st_size > MAX_FILE_BYTES:
@@ -134,7 +134,7 @@ class TraceReader:
     def _read_header(self) -> Header:
         line = self._line()
         try:
-            version = json.loads(line)["format"]
+            version = loads(line)["format"]
             if type(version) is int and version > FORMAT:
                 raise NbguardError(f"{self.path} has format {version}, newer than this release reads. Upgrade nbguard")
             *self._unread, line = upgraded(line) if version != FORMAT else [line]
@@ -182,7 +182,7 @@ class TraceReader:
 
     def _was_replaced(self) -> bool:
         try:
-            return not self._file.raw.is_file(self.path.stat())
+            return not self._file.raw.is_file(os.stat(self.path))
         except OSError:
             return False
 
