@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import math
 import os
 import queue
 import re
@@ -181,16 +182,21 @@ class Kernel:
     def pid(self):
         return self.manager.provisioner.pid
 
-    def run(self, code, interrupt_when=None, until=None):
-        """Run a cell. The two functions get the result so far; `until` returns early, with the cell still running."""
+    def run(self, code, interrupt_when=None, until=None, again_after_s=math.inf):
+        """Run a cell. The two functions get the result so far; `until` returns early, with the cell still running.
+
+        A cell with a Pool may need its interrupt again: a worker that is interrupted just as it gets the queue's lock
+        never frees it, and the pool then waits for that lock as it closes.
+        """
         request = self.client.execute(code, stop_on_error=False)  # or a quick next cell may count as queued behind it
         result, deadline = Result(), time.monotonic() + TIMEOUT_S
+        next_interrupt_s = 0
         while time.monotonic() < deadline:
             if until and until(result):
                 return result
-            if interrupt_when and interrupt_when(result):
+            if interrupt_when and time.monotonic() > next_interrupt_s and interrupt_when(result):
                 self.manager.interrupt_kernel()
-                interrupt_when = None
+                next_interrupt_s = time.monotonic() + again_after_s
             try:
                 message = self.client.get_iopub_msg(timeout=0.1)
             except queue.Empty:

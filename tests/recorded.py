@@ -56,7 +56,8 @@ class Case:
             for cell in self.cells[: self.guarded]:
                 assert kernel.run(cell).ended == "ok"
             give_up_s = time.monotonic() + self.interrupt_after_s
-            kernel.run("%%guard\n" + self.cells[self.guarded], interrupt_when=lambda _: time.monotonic() > give_up_s)
+            cell = "%%guard\n" + self.cells[self.guarded]
+            kernel.run(cell, interrupt_when=lambda _: time.monotonic() > give_up_s, again_after_s=15)
             return kernel.report()
 
     def advice(self, report):

@@ -119,6 +119,6 @@ def hold(first):
     time.sleep(600 * first)
 pool = multiprocessing.get_context("fork").Pool(3)""")
         cell = "%%guard --view text\npool.map(hold, [True, False])"
-        told = kernel.run(cell, interrupt_when=lambda seen: WAITS in seen.stderr).stderr
+        told = kernel.run(cell, interrupt_when=lambda seen: WAITS in seen.stderr, again_after_s=15).stderr
     assert 0 < told.index("was killed: the machine ran out of host RAM") < told.index(WAITS)
     assert told.count(WAITS) == 1
