@@ -14,14 +14,14 @@ from ...trace.records import Holder
 from ...units import GIB
 from ..evidence import makers, making, result_name, shown, sized, working
 from ..examples import Examples
-from ..recipes import as_example, call_facts, when_making
+from ..recipes import as_example, call_facts, took, when_making
 from ..rule import Fix, Rank, Rule
 from ..run_facts import RunFacts
 
 _PAIRWISE = (
     r"scipy\.(?:spatial\.(?:distance\.(?:[cp]dist|squareform)|distance_matrix)|cluster\.hierarchy\.(?:linkage|ward))"
     r"|sklearn\.metrics\.(?:pairwise\.)?(?:cosine_similarity|\w+_distances|\w+_kernel)|torch\.cdist"
-    r"|numpy\.(?:outer|cov|corrcoef)|jax\.(?:hessian|jacobian|jacfwd|jacrev)"
+    r"|numpy\.(?:outer|cov|corrcoef)"
 )
 # What makes a dense result of mostly zeros, and how to keep it sparse.
 _DENSE = {
@@ -62,11 +62,11 @@ def _made_dense(run: RunFacts) -> Fix | None:
 
 def _every_pair(run: RunFacts) -> Fix | None:
     if found := making(run, _PAIRWISE):
-        return Fix({"made": result_name(run, found[0]), "size_bytes": found[1]})
+        return Fix({"made": result_name(run, found[0]), "took": took(found[1])})
     for statement, size_bytes in makers(run):
         for code in (each for part in statement.head for each in part.under(ast.expr)):
             if pairs_rows(code) and not (code.function and code.function.node.name == "forward"):
-                return Fix({"made": result_name(run, code), "size_bytes": size_bytes})
+                return Fix({"made": result_name(run, code), "took": took(size_bytes)})
     return None
 
 
@@ -144,7 +144,7 @@ RULES = [
         "row-blocks",
         evidence="A product, a broadcast or a distance function makes a value for every pair",
         find=_every_pair,
-        text="`{made}` has a value for every pair of rows, and took {size_bytes}. Compute it for a block of rows at a "
+        text="`{made}`{took} has a value for every pair of rows. Compute it for a block of rows at a "
         "time, and reduce each block to what you need before the next. A KDTree or NearestNeighbors finds the "
         "closest rows directly.",
         condition="what you need of each row does not depend on the other rows",
@@ -154,13 +154,22 @@ RULES = [
         examples=[
             Examples(
                 recipes={
-                    "near = (x @ x.T).argmax(1)": "`near` has a value for every pair",
+                    "near = (x @ x.T).argmax(1)": "`near` (3.5 GiB) has a value for every pair",
                     "gaps = a[:, None] - b": "`gaps`",
                     "gaps = torch.cdist(a, b)": "`gaps`",
                 },
                 silent=["y = x @ w", "y = weights[:, None] * x"],
             )
         ],
+    ),
+    Rule(
+        "jacobian-products",
+        evidence="JAX builds a whole Jacobian or Hessian",
+        find=when_making(r"jax\.(?:hessian|jacobian|jacfwd|jacrev)"),
+        text="`{call}` makes a derivative for every pair of values. Compute only the products or the diagonal that "
+        "you use, with jax.jvp, and loop over the directions with jax.lax.map.",
+        condition="no later code needs the whole matrix",
+        examples=[Examples(recipes={"import jax\ncurve = jax.hessian(loss)(weights)": "`jax.hessian()` makes"})],
     ),
     Rule(
         "window-view",

@@ -9,7 +9,7 @@ from ...diagnosis.facts import Pattern
 from ...diagnosis.patterns.files_in_ram import FilesInRam
 from ...source.calls import method
 from ...source.code import Code
-from ...trace.records import Call
+from ...trace.records import Call, Holder
 from ...units import GIB, MIB
 from ..evidence import feeding, is_inside_call, making, ran_in, result_name, shown, sized
 from ..examples import Examples, kept
@@ -97,9 +97,7 @@ def _joined_items(run: RunFacts) -> Fix | None:
         given = join.at(join.node.args[0]) if join.node.args else join
         items, holder = program.value_of(given), sized(run, given)
         is_listed = isinstance(items.node, ast.ListComp)
-        is_being_made = (
-            is_listed and items.statement in run.active and not (run.holder and run.holder.kind == "variable")
-        )
+        is_being_made = is_listed and items.statement in run.active and not _is_elsewhere(run, items.statement)
         is_large = (
             holder.type == "list" and holder.item_type if holder else is_listed and run.rest_bytes > run.finding.bytes
         )
@@ -116,6 +114,14 @@ def _joined_items(run: RunFacts) -> Fix | None:
                 fix.instead_of = items.statement
         return fix
     return None
+
+
+def _is_elsewhere(run: RunFacts, listing: Code[ast.stmt]) -> bool:
+    """Whether the memory was measured outside the list that is being made, as in the work for one of its items."""
+    if run.finding.pattern is Pattern.SINGLE_ALLOCATION and run.finding.complete and run.blamed != listing:
+        return True
+    holder = run.holder
+    return holder is not None and (holder.kind == "variable" or bool(run.held_bytes and holder.type != "list"))
 
 
 def _stacks(run: RunFacts, join: Code[ast.Call], name: str) -> bool:
@@ -210,6 +216,10 @@ RULES = [
                 pattern=Pattern.LEAK,
                 holder=kept("maps"),
                 recipes={"maps = []\nfor n in ids:\n    maps.append(draw(n))": "np.save(path, draw(n))"},
+            ),
+            Examples(
+                holder=Holder("work().scratch", 3 * GIB, "ndarray", "local"),
+                silent=["rows = np.stack([work(p) for p in paths])"],
             ),
         ],
     ),

@@ -11,7 +11,7 @@ from ...trace.labels import FLOAT64, TEXT
 from ...trace.records import Call, Holder
 from ..evidence import makers, making, result_name, shown, sized
 from ..examples import Examples, whole
-from ..recipes import as_example, call_facts
+from ..recipes import as_example, call_facts, took
 from ..rule import Fix, Rank, Rule
 from ..run_facts import RunFacts
 
@@ -56,7 +56,7 @@ def _read_whole(run: RunFacts) -> Fix | None:
     ]
     names = dict.fromkeys(result_name(run, each) for each in (*joins[:1], *(beside if found else reads)))
     made, size_bytes = " and ".join(f"`{name}`" for name in list(names)[:3]), found[1] if found else run.finding.bytes
-    facts: dict[str, object] = {"call": shown(call), "made": made, "size_bytes": size_bytes, "cost": ""}
+    facts: dict[str, object] = {"call": shown(call), "made": made, "took": took(size_bytes), "cost": ""}
     if method(call.node) in ("read_parquet", "read_feather"):
         fix = as_example(call, call.with_keywords(columns="used"), {**facts, "how": "columns= for those you use"}, None)
         fix.example = fix.example and f"used = [...]  # the names of the columns that you use\n{fix.example}"
@@ -143,7 +143,7 @@ RULES = [
         evidence="pandas reads a table whole",
         find=_read_whole,
         rank=Rank.FIRST,
-        text="Have `{call}` read less for {made}, which took {size_bytes}: {how}. Each column that is left out saves "
+        text="Have `{call}` read less for {made}{took}: {how}. Each column that is left out saves "
         "its share. If you keep only some of the rows, read a part at a time and filter each.",
         condition="no later code needs what is left out",
         cost="{cost}",
