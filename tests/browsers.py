@@ -74,7 +74,7 @@ def wait_until_idle(page, **options):
 
 
 def wait_for_the_new_kernel(page):
-    """JupyterLab at times never hears from a kernel that has restarted by itself. A user would restart it again."""
+    """JupyterLab at times never hears from a kernel that has just started. A user would restart it."""
     from playwright.sync_api import TimeoutError
 
     try:

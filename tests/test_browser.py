@@ -15,7 +15,7 @@ from browsers import (
     save,
     save_and_reload,
     sources,
-    wait_until_idle,
+    wait_for_the_new_kernel,
 )
 from harness import need, wait_for
 
@@ -39,7 +39,7 @@ HEADLINE = "ran out of host RAM"
 
 def start_dying_cell(page, address):
     page.goto(address)
-    wait_until_idle(page)
+    wait_for_the_new_kernel(page)
     command(page, "notebook:run-all-cells")
     output = output_of(page, 1)
     output.locator(".widget-html img").wait_for()
@@ -118,10 +118,10 @@ def test_the_offered_cell_has_the_users_later_edit_and_an_export_has_no_secret(t
     need("numpy")
     with jupyter(tmp_path, "jupyterlab", KEEPS_VIEWS, 400, base_url="/Cornflower/") as address:
         page.goto(address)
-        wait_until_idle(page)
+        wait_for_the_new_kernel(page)
         command(page, "notebook:run-all-cells")
         dismiss_restart(page)
-        wait_until_idle(page)
+        wait_for_the_new_kernel(page)
 
         run_cell(page, 0).get_by_text("%guard fix").first.wait_for()
         edit = "source => jupyterapp.shell.currentWidget.model.sharedModel.cells[2].setSource(source)"
@@ -171,7 +171,7 @@ def test_a_fix_in_two_cells_comes_one_cell_after_the_other(tmp_path, page):
     need("numpy")
     with jupyter(tmp_path, "notebook", EACH_BUILDS_A_TABLE, 500) as address:
         page.goto(address)
-        wait_until_idle(page)
+        wait_for_the_new_kernel(page)
         for index in range(3):
             output = run_cell(page, index)
         output.get_by_text("confirmed", exact=True).wait_for()

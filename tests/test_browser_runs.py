@@ -5,7 +5,7 @@ import re
 import uuid
 
 import pytest
-from browsers import command, jupyter, wait_until_idle
+from browsers import command, jupyter, wait_for_the_new_kernel
 from harness import need
 
 pytestmark = pytest.mark.browser
@@ -24,7 +24,7 @@ class Lab:
         asked = {"path": name, "kernel": {"name": "capped"}}
         self.page.evaluate("asked => void jupyterapp.commands.execute('docmanager:open', asked)", asked)
         self.page.wait_for_function(f"name => {PANEL}?.context?.path === name", arg=name)
-        wait_until_idle(self.page)
+        wait_for_the_new_kernel(self.page)
 
     def new(self):
         creating = "jupyterapp.serviceManager.contents.newUntitled({type: 'notebook'}).then(file => file.path)"
@@ -68,7 +68,7 @@ def shared_lab(browser, tmp_path_factory):
         context.set_default_timeout(60_000)
         page = context.new_page()
         page.goto(address)
-        wait_until_idle(page)
+        wait_for_the_new_kernel(page)
         (lab := Lab(page, folder / "root")).close()
         yield lab
 
@@ -141,7 +141,7 @@ def test_the_renamed_notebook_gets_the_death_and_the_new_untitled_does_not(lab):
     lab.run("%load_ext nbguard")
     lab.start(KEEPS_VIEWS)
     lab.page.locator(".jp-Dialog", has_text="Kernel Restarting").get_by_role("button").last.click()
-    wait_until_idle(lab.page)
+    wait_for_the_new_kernel(lab.page)
     lab.page.evaluate(f"{PANEL}.context.save()")
     lab.close()
 

@@ -60,7 +60,7 @@ class Lab:
             "async path => void await jupyterapp.commands.execute('docmanager:open', {path})", self.path.name
         )
         self.wait_for_notebook()
-        wait_until_idle(self.page)
+        wait_for_the_new_kernel(self.page)
         run_cell(self.page, 0)
 
     def wait_for_notebook(self):

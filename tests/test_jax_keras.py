@@ -101,7 +101,7 @@ def test_phases_and_refusals_on_a_real_backend(tmp_path, backend, recompute):
             verdict = refused(kernel, "step(jnp.ones(1 << 18)).block_until_ready()")
             assert ids(verdict) == ["recompute-activations", "jax-donate", "smaller-batch"]
             verdict = refused(kernel, "w = jax.device_put(np.broadcast_to(np.float32(1), (1 << 18, 1 << 18)))")
-            assert ids(verdict) == ["shard-the-model", "bfloat16"]
+            assert ids(verdict) == ["bfloat16", "shard-the-model"]
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,8 @@ def sites_of(timeline: Timeline, process: Process, grown_bytes: int, t: float) -
     for growth in process.growth:
         if growth.t <= t + 0.2 * (growth.bytes > 0):  # growth is reported late; what is freed after the top was in it
             frame = growth.frame
+            if frame is None and process.is_kernel:  # too quick for a look, and written just before the next statement
+                frame = statement_at(timeline, growth.t - 0.001)
             if frame and ".join()" in source_of(timeline, frame):  # another thread did the work
                 seen = (user_frame(own_frames(stack.frames)) for stack in reversed(process.stacks))
                 frame = next((other for other in seen if other and other.function != frame.function), frame)
