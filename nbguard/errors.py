@@ -26,6 +26,10 @@ class Rescued(BaseException):
     Like KeyboardInterrupt it is no Exception, so a retry loop in a training library cannot swallow it.
     """
 
+    def _render_traceback_(self) -> list[str]:
+        """For IPython, whose own traceback would save the cell's strings in the output. The report has the line."""
+        return [f"Rescued: {self}"]
+
 
 def debugging() -> bool:
     return os.environ.get("NBGUARD_DEBUG", "") not in ("", "0")

@@ -48,6 +48,14 @@ def test_a_failure_leaves_its_text_in_the_private_folder_alone(kernel, cell):
     assert stat.S_IMODE(os.stat(private.folder_of(report["id"])).st_mode) == 0o700
 
 
+def test_a_rescue_shows_no_string_of_the_cell(kernel):
+    cell = f"password, kept = '{SECRET}', []\nwhile True: kept.append(b'x' * (1 << 20))"
+    result = kernel.run(f"%%guard --rescue --limit 200M\n{cell}")
+    assert result.ended == "Rescued"
+    assert "kernel and its variables are intact" in str(result.errors)
+    assert SECRET not in str(result.frames) + str(result.errors) + all_in(kernel.runs)
+
+
 def test_standby_keeps_nothing_of_unrelated_cells_that_failed(kernel):
     kernel.run(f"unrelated_name = {{}}['{SECRET}']")
     kernel.run(f"!python -c 'raise UnrelatedError' {SECRET}")

@@ -22,6 +22,19 @@ def pairs_rows(code: Code[ast.AST]) -> bool:
     return False
 
 
+def first_operand(code: Code[ast.AST]) -> str | None:
+    """The variable that comes first in an operation or a call, as `a` does in `a[:, None] - b` and `cdist(a, b)`."""
+    node = code.node
+    match node:
+        case ast.BinOp(first) | ast.Compare(first) | ast.Call(ast.Attribute(first, "dot" | "matmul" | "mm"), [_]):
+            node = first
+        case ast.Call(_, [first, *_]):
+            node = first
+    if isinstance(node, ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
 def _is_transposed(node: ast.AST) -> bool:
     return getattr(node, "attr", "") == "T" or method(node) in ("t", "transpose")
 

@@ -9,7 +9,7 @@ from ...diagnosis.facts import Pattern
 from ...source.code import Code
 from ...source.origins import origins
 from ...source.program import is_called
-from ...source.shapes import is_a_window, pairs_rows
+from ...source.shapes import first_operand, is_a_window, pairs_rows
 from ...trace.records import Holder
 from ...units import GIB
 from ..evidence import makers, making, result_name, shown, sized, working
@@ -62,12 +62,16 @@ def _made_dense(run: RunFacts) -> Fix | None:
 
 def _every_pair(run: RunFacts) -> Fix | None:
     if found := making(run, _PAIRWISE):
-        return Fix({"made": result_name(run, found[0]), "took": took(found[1])})
+        return _in_blocks(run, *found)
     for statement, size_bytes in makers(run):
         for code in (each for part in statement.head for each in part.under(ast.expr)):
             if pairs_rows(code) and not (code.function and code.function.node.name == "forward"):
-                return Fix({"made": result_name(run, code), "took": took(size_bytes)})
+                return _in_blocks(run, code, size_bytes)
     return None
+
+
+def _in_blocks(run: RunFacts, pairs: Code[ast.AST], size_bytes: int) -> Fix:
+    return Fix({"made": result_name(run, pairs), "took": took(size_bytes), "rows": first_operand(pairs) or "rows"})
 
 
 def _copies_windows(run: RunFacts) -> Fix | None:
@@ -148,15 +152,16 @@ RULES = [
         "time, and reduce each block to what you need before the next. A KDTree or NearestNeighbors finds the "
         "closest rows directly.",
         condition="what you need of each row does not depend on the other rows",
-        example="parts = []\nfor start in range(0, len(rows), 1000):\n"
-        "    block = ...  # the same, for rows[start : start + 1000] against all\n"
+        example="parts = []\nfor start in range(0, len({rows}), 1000):\n"
+        "    block = ...  # the same, for {rows}[start : start + 1000] against all\n"
         "    parts.append(block.argmin(1))  # or whatever you need of each row",
         examples=[
             Examples(
                 recipes={
                     "near = (x @ x.T).argmax(1)": "`near` (3.5 GiB) has a value for every pair",
-                    "gaps = a[:, None] - b": "`gaps`",
-                    "gaps = torch.cdist(a, b)": "`gaps`",
+                    "gaps = a[:, None] - b": "len(a)",
+                    "near = a.dot(b.T)": "len(a)",
+                    "gaps = torch.cdist(a, b)": "len(a)",
                 },
                 silent=["y = x @ w", "y = weights[:, None] * x"],
             )

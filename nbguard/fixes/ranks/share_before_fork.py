@@ -55,6 +55,8 @@ def share_before_fork(run: RunFacts) -> Fix | None:
     move, changes = _best_move(run, size)
     saves_bytes = saved_by_fewer(run, 1, max(2, run.ranks))
     if move:
+        if size.copy_bytes and len(move.exports) == 1:  # a rank's copy for its device stays
+            saves_bytes = min(saves_bytes, size.copy_bytes * max(1, run.ranks - 1))
         fix = Fix(_facts(run, size, move), changes, saves_bytes=saves_bytes, changes_results=move.changes_results)
         fix.predicted_peak_bytes = _predicted(run, size, move) if is_a_copy else None
         return fix

@@ -19,7 +19,7 @@ from .counts import Counting
 def advice(offer: Offer, program: Program) -> Advice:
     rule, fix, patch = offer
     sentences = [_filled(offer, rule.text)]
-    if fix.saves_bytes:
+    if fix.saves_bytes and not fix.predicted_peak_bytes:
         sentences.append(f"That saves about {format_size(fix.saves_bytes)}.")
     if rule.condition and not offer.has_edit:
         sentences.append(f"Do so only if {_filled(offer, rule.condition)}.")
