@@ -39,6 +39,16 @@ def test_samples_alone_give_the_pattern(name):
     assert verdict_of(name, without=probes).pattern == Case(name).expect["pattern"]
 
 
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("death_before_a_sample", None), ("top_read_during_the_kill", "single-allocation")]
+)
+def test_a_death_within_one_sample_names_its_statement_and_blames_no_other_program(name, pattern):
+    verdict = verdict_of(name)
+    assert (verdict.cause, verdict.pattern) == ("host-oom", pattern)
+    assert "todense" in verdict.where.source
+    assert verdict.advice[0].id == "stay-sparse"
+
+
 def test_a_leak_has_its_size_per_step():
     assert lead("cache_leak").each_bytes == pytest.approx(400_000 * 8, rel=0.1)
 

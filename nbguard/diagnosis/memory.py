@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .blame import heaviest_line, where_of
+from .blame import heaviest_line, statement_at, where_of
 from .facts import Diagnosis, Finding, Pattern, Where
 from .keepers import why_of
 from .patterns import HOLDERLESS, IDLE, fills_limit, find_patterns
@@ -41,7 +41,10 @@ def explain_memory(climb: Climb, diagnosis: Diagnosis, refused: Request | None) 
         diagnosis.pattern, diagnosis.where = lead.pattern, lead.where or diagnosis.where
         diagnosis.also = _about_other_memory(climb, lead, diagnosis.findings[1:3])
     else:
-        diagnosis.where = diagnosis.where or where_of(climb.timeline, heaviest_line(climb.timeline, climb.sites))
+        line = heaviest_line(climb.timeline, climb.sites)
+        if line is None and diagnosis.ending and diagnosis.ending.process.is_kernel:  # it was too quick for a sample
+            line = statement_at(climb.timeline, diagnosis.ending.t)
+        diagnosis.where = diagnosis.where or where_of(climb.timeline, line)
     diagnosis.why = why = why_of(climb, diagnosis)
     # Samples may land on any line of a loop. The one that stores into the holder is the one to change.
     for keeper in why.leading[:1]:

@@ -41,7 +41,7 @@ def find(climb: Climb) -> OtherProcess | None:
     for size_bytes, owner in sorted(outside, key=lambda part: -part.bytes):
         parts.append(Other(min(size_bytes, outside_bytes), owner))
         outside_bytes -= parts[-1].bytes
-    if outside_bytes > 0.3 * climb.limit_bytes:
+    if min(outside_bytes, _outside_just_before(climb)) > 0.3 * climb.limit_bytes:
         parts.append(Other(outside_bytes, Unowned.UNSEEN))
     parts.sort(key=lambda part: -part.bytes)
     size_bytes = sum(part.bytes for part in parts)
@@ -53,6 +53,12 @@ def find(climb: Climb) -> OtherProcess | None:
     return OtherProcess(
         Pattern.OTHER_PROCESS, size_bytes, pids, measured=seen, others=named, added_bytes=climb.own_growth_bytes
     )
+
+
+def _outside_just_before(climb: Climb) -> int:
+    """The top may be read while Linux ends a process, whose pages still count when its size can no longer be read."""
+    point = climb.points[-2:][0]
+    return point.used_bytes - sum(usage.held_bytes for usage in point.usage().values())
 
 
 RULE = Rule(Pattern.OTHER_PROCESS, find, idle=True)
