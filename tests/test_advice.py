@@ -10,6 +10,9 @@ from rule_examples import RULES
 
 from nbguard import fixes
 from nbguard.diagnosis.facts import Cause, Diagnosis, Outcome, Pattern
+from nbguard.source.own_text import added_text
+from nbguard.source.program import Program
+from nbguard.source.script import Script
 from nbguard.trace import records as r
 from nbguard.units import GIB, MIB
 
@@ -91,3 +94,24 @@ def test_a_smaller_batch_is_ruled_out_only_by_a_holder_that_outlasts_batches():
     for holder, denied in ((ARRAYS, True), (one_batch, False), (None, False)):
         myths = advised("leak", code, holder=holder, workers=False).will_not_help
         assert any("smaller batch" in myth for myth in myths) == denied
+
+
+LOADS_TWO = """import numpy as np, torch
+{before}
+def work(rank):
+    table = np.load(PATH)  # here
+    labels = np.load(OTHER)
+    use(table, labels, rank)
+torch.multiprocessing.start_processes(work, nprocs=4, start_method="fork")"""
+
+
+def test_mapping_a_file_that_every_rank_reads_saves_no_more_than_sharing_it():
+    verdict = advised("per-rank-copy", LOADS_TWO.format(before=""))
+    assert ids(verdict)[:2] == ["share-before-fork", "map-the-file"]
+    assert [advice.saves_bytes for advice in verdict.advice[:2]] == [2700 * MIB] * 2
+
+
+@pytest.mark.parametrize(("before", "is_shown"), [("", True), ("password = 'table'", False)])
+def test_a_key_that_an_edit_makes_of_a_name_is_shown_unless_it_is_also_a_string_of_the_users(before, is_shown):
+    program = Program([Script("cell 1", f"{before}\ntable = load()")])
+    assert added_text(program, ['SHARED["table"]']) == ['"table"'] * is_shown

@@ -19,14 +19,23 @@ def _strings_in(tree: ast.AST) -> list[str]:
     return [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
+def _names_alone(program: Program) -> set[str]:
+    """A fix may make a key of a name. Names are shown anyway, unless the user has the same word as a string."""
+    nodes = [node for script in program.scripts for node in ast.walk(script.tree)]
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return names - {string for script in program.scripts for string in _strings_in(script.tree)}
+
+
 def added_text(program: Program, codes: Iterable[str]) -> list[str]:
     """The literals and comments in that code, as they are written, that are nowhere in the program."""
     pieces = (piece for script in program.scripts for piece in (script.text, *_strings_in(script.tree)))
     users, added = "\0".join(map(_squeezed, pieces)), []
+    names = _names_alone(program)
 
     def note(written: str) -> bool:
         contents = [written] if written.startswith("#") else _strings_in(parse(written))
-        if any(_squeezed(content) not in users for content in contents):
+        if any(content in names or _squeezed(content) not in users for content in contents):
             added.append(written)
         return False
 

@@ -52,6 +52,8 @@ def _read_whole(run: RunFacts) -> Fix | None:
         else:
             option = {"keep_in_memory": "False"} if run.program.constant(call.argument("keep_in_memory")) else None
         if option and not path.calls("open|BytesIO|extractfile"):
+            if run.finding.pattern is Pattern.PER_RANK_COPY and run.ranks > 1:
+                size_bytes = size_bytes * (run.ranks - 1) // run.ranks  # they still read one copy
             facts = {"made": result_name(run, call), "option": "=".join(*option.items())}
             return as_example(call, call.with_keywords(**option), facts, size_bytes)
     return None
