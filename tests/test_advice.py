@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from advising import advised, applied, fix, ids, worded
+from recorded import verdict_of
 from rule_examples import RULES
 
 from nbguard import fixes
@@ -115,3 +116,8 @@ def test_mapping_a_file_that_every_rank_reads_saves_no_more_than_sharing_it():
 def test_a_key_that_an_edit_makes_of_a_name_is_shown_unless_it_is_also_a_string_of_the_users(before, is_shown):
     program = Program([Script("cell 1", f"{before}\ntable = load()")])
     assert added_text(program, ['SHARED["table"]']) == ['"table"'] * is_shown
+
+
+def test_the_list_of_earlier_models_is_named_though_the_one_in_training_is_larger():
+    verdict = verdict_of("larger_than_the_kept_fold")
+    assert verdict.advice[0].text.startswith("`trainers` keeps something from every pass")

@@ -59,8 +59,11 @@ def _grows(run: RunFacts) -> Fix | None:
     keeper = models or run.keeper
     if not keeper or keeper.copied or keeper.holder.kind == "garbage":
         return None
-    if not keeper.growing and (keeper.holder.detail or not store_of(run, keeper.holder)):
+    store = None if keeper.holder.detail else store_of(run, keeper.holder)
+    if not (keeper.growing or store):
         return None
+    if store and keeper.holder.rows is None:  # it is this pass's item, on its way into the collection
+        return Fix({"holder": store.container.shown}, fallback=True)
     saves_bytes = keeper.bytes if keeper.holder.whole else None
     return Fix({"holder": keeper.holder.name}, saves_bytes=saves_bytes, fallback=not models)
 
@@ -138,7 +141,11 @@ RULES = [
                 pattern=Pattern.LEAK,
                 holder=kept("events", "dict"),
                 recipes={"events = []\nfor n in ids:\n    events.append(fetch(n))": "`events` keeps something"},
-            )
+            ),
+            Examples(
+                holder=Holder("search", 3 * GIB, "Search"),
+                recipes={"done = []\nfor n in ids:\n    search = run(n)\n    done.append(search)": "`done` keeps"},
+            ),
         ],
     ),
     Rule(
