@@ -15,6 +15,7 @@ from nbguard.source.own_text import added_text
 from nbguard.source.program import Program
 from nbguard.source.script import Script
 from nbguard.trace import records as r
+from nbguard.trace.labels import WEIGHTS
 from nbguard.units import GIB, MIB
 
 ARRAYS = r.Holder("kept", 3 * GIB, "list", rows=300, item_type="ndarray", item_bytes=10 * MIB)
@@ -121,3 +122,11 @@ def test_a_key_that_an_edit_makes_of_a_name_is_shown_unless_it_is_also_a_string_
 def test_the_list_of_earlier_models_is_named_though_the_one_in_training_is_larger():
     verdict = verdict_of("larger_than_the_kept_fold")
     assert verdict.advice[0].text.startswith("`trainers` keeps something from every pass")
+
+
+def test_the_list_of_earlier_models_is_named_where_only_the_one_in_training_was_measured():
+    code = "done = []\nfor n in folds:\n    trainer = make(n)\n    trainer.train()  # here\n    done.append(trainer)"
+    holder = r.Holder("trainer", 3 * GIB, "Trainer", parts={WEIGHTS: GIB})
+    verdict = advised("single-allocation", code, holder=holder, workers=False, spike=True)
+    assert verdict.advice[0].text.startswith("`done` keeps something from every pass")
+    assert "smaller-batch" not in ids(verdict)

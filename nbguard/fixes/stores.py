@@ -78,7 +78,7 @@ def _is_in_running_loop(run: RunFacts, store: Store) -> bool:
 def piled_models(run: RunFacts) -> Keeper | None:
     """A collection of the running loop's earlier models. So few fit that the run dies before it looks like a leak."""
     for keeper in run.diagnosis.why.leading:
-        store = store_of(run, keeper.holder) if keeper.holder.rows and keeper.holder.parts.get(WEIGHTS) else None
+        store = store_of(run, keeper.holder) if keeper.holder.parts.get(WEIGHTS) else None
         if store and _is_in_running_loop(run, store):
             return keeper
     return None

@@ -63,7 +63,7 @@ def _grows(run: RunFacts) -> Fix | None:
     if not (keeper.growing or store):
         return None
     if store and keeper.holder.rows is None:  # it is this pass's item, on its way into the collection
-        return Fix({"holder": store.container.shown}, fallback=True)
+        return Fix({"holder": store.container.shown}, fallback=not models)
     saves_bytes = keeper.bytes if keeper.holder.whole else None
     return Fix({"holder": keeper.holder.name}, saves_bytes=saves_bytes, fallback=not models)
 
