@@ -99,7 +99,6 @@ def test_a_smaller_batch_is_ruled_out_only_by_a_holder_that_outlasts_batches():
 
 
 LOADS_TWO = """import numpy as np, torch
-{before}
 def work(rank):
     table = np.load(PATH)  # here
     labels = np.load(OTHER)
@@ -108,7 +107,7 @@ torch.multiprocessing.start_processes(work, nprocs=4, start_method="fork")"""
 
 
 def test_mapping_a_file_that_every_rank_reads_saves_no_more_than_sharing_it():
-    verdict = advised("per-rank-copy", LOADS_TWO.format(before=""))
+    verdict = advised("per-rank-copy", LOADS_TWO)
     assert ids(verdict)[:2] == ["share-before-fork", "map-the-file"]
     assert [advice.saves_bytes for advice in verdict.advice[:2]] == [2700 * MIB] * 2
 

@@ -19,19 +19,19 @@ def _strings_in(tree: ast.AST) -> list[str]:
     return [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
-def _names_alone(program: Program) -> set[str]:
-    """A fix may make a key of a name. Names are shown anyway, unless the user has the same word as a string."""
+def _names_in(program: Program) -> set[str]:
     nodes = [node for script in program.scripts for node in ast.walk(script.tree)]
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
-    names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    return names - {string for script in program.scripts for string in _strings_in(script.tree)}
+    return names | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
 
 def added_text(program: Program, codes: Iterable[str]) -> list[str]:
     """The literals and comments in that code, as they are written, that are nowhere in the program."""
-    pieces = (piece for script in program.scripts for piece in (script.text, *_strings_in(script.tree)))
+    strings = [string for script in program.scripts for string in _strings_in(script.tree)]
+    pieces = (*(script.text for script in program.scripts), *strings)
     users, added = "\0".join(map(_squeezed, pieces)), []
-    names = _names_alone(program)
+    # A fix may make a key of a name. Names are shown anyway, unless the user has the same word as a string.
+    names = _names_in(program) - set(strings)
 
     def note(written: str) -> bool:
         contents = [written] if written.startswith("#") else _strings_in(parse(written))

@@ -7,6 +7,8 @@ import ast
 from .calls import method
 from .code import Code
 
+_PRODUCTS = ("dot", "matmul", "mm")
+
 
 def pairs_rows(code: Code[ast.AST]) -> bool:
     """Whether it has a value for every pair of rows, as `a @ b.T` and `a[:, None] - b` have."""
@@ -18,7 +20,7 @@ def pairs_rows(code: Code[ast.AST]) -> bool:
         case ast.BinOp(left, _, right) | ast.Compare(left, [_], [right]):
             return _has_new_axis(left) or _has_new_axis(right)
         case ast.Call(_, [*_, right]) as call:
-            return method(call) in ("dot", "matmul", "mm") and _is_transposed(right)
+            return method(call) in _PRODUCTS and _is_transposed(right)
     return False
 
 
@@ -26,7 +28,9 @@ def first_operand(code: Code[ast.AST]) -> str | None:
     """The variable that comes first in an operation or a call, as `a` does in `a[:, None] - b` and `cdist(a, b)`."""
     node = code.node
     match node:
-        case ast.BinOp(first) | ast.Compare(first) | ast.Call(ast.Attribute(first, "dot" | "matmul" | "mm"), [_]):
+        case ast.BinOp(first) | ast.Compare(first):
+            node = first
+        case ast.Call(ast.Attribute(first, name), [_]) if name in _PRODUCTS:
             node = first
         case ast.Call(_, [first, *_]):
             node = first

@@ -159,9 +159,11 @@ RULES = [
             Examples(
                 recipes={
                     "near = (x @ x.T).argmax(1)": "`near` (3.5 GiB) has a value for every pair",
-                    "gaps = a[:, None] - b": "len(a)",
+                    "gaps = a[:, None] - b": "`gaps`",
+                    "gaps = torch.cdist(a, b)": "`gaps`",
+                    "near = a[:, None] - b": "len(a)",
                     "near = a.dot(b.T)": "len(a)",
-                    "gaps = torch.cdist(a, b)": "len(a)",
+                    "near = torch.cdist(a, b)": "len(a)",
                 },
                 silent=["y = x @ w", "y = weights[:, None] * x"],
             )
