@@ -5,22 +5,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import FrameType, FunctionType, MethodType
+from types import FrameType
 from typing import Any
 
 from ..errors import contained
+from ..trace import permits
 from ..trace.frames import is_user_file
-from ..trace.ranks import Numbering
-from ..trace.spool import Spool
 from ..unpatched import os, public_os
-from .census.frame_locals import locals_of
 from .crash_dump import crash_dump
 from .environment import STARTUP_FOLDER
 from .exceptions import record_error
 from .hooks import Hooked
-from .inspection import attributes, class_attribute, class_name
+from .inspection import attributes, class_attribute
 from .patches import hide_frame, skipped_by_warnings
 from .reach import defined_in, scopes_of
+from .workers import describe, launching_frame, role_and_rank, target_of
 
 
 def _note_received(probe: Hooked, pid: int) -> None:
@@ -118,8 +117,6 @@ def watch_feeder(probe: Hooked, queue: type) -> None:
 
 def watch_workers(probe: Hooked, base_process: type) -> None:
     probe.patches.observe(base_process, "_bootstrap", lambda process, *_, **__: _worker_starts(probe, process))
-    starts = _Starts(probe.spool)
-    probe.patches.surround(base_process, "start", starts.before, starts.after)
     original, noted = vars(base_process)["exitcode"], set()
 
     @skipped_by_warnings
@@ -140,105 +137,31 @@ def watch_workers(probe: Hooked, base_process: type) -> None:
     probe.patches.replace(base_process, "exitcode", property(exitcode, doc=original.__doc__))
 
 
-def _target_of(process: object) -> FunctionType | None:
-    target = attributes(process).get("_target")
-    target = target.__func__ if type(target) is MethodType else target
-    return target if type(target) is FunctionType else None
+def watch_spawning(probe: Hooked, popen: type) -> None:
+    """A new interpreter may get no probe, so its parent says what it is. A fork speaks for itself."""
 
+    def launched(child: object, process: object) -> None:
+        probe.spool.write("worker", pid=attributes(child)["pid"], parent=os.getpid(), **describe(process))
 
-def _work_of(process: object) -> str:
-    """Workers that have this in common are taken to do the same."""
-    target = _target_of(process)
-    return target.__qualname__ if target else class_name(type(process))
-
-
-def _numbered(process: object) -> tuple[int, int] | None:
-    """Its function's id and its first argument, if that is a whole number."""
-    target, args = _target_of(process), attributes(process).get("_args")
-    return (id(target), args[0]) if target and type(args) is tuple and args and type(args[0]) is int else None
-
-
-def _pid_of(process: object) -> int | None:
-    pid = attributes(attributes(process).get("_popen")).get("pid")
-    return pid if type(pid) is int else None
-
-
-def _is_librarys(starter: FrameType) -> bool:
-    """A library that starts workers passes their failures on. The user's own code may never ask."""
-    return not (is_user_file(starter.f_code.co_filename) or starter.f_globals.get("__name__") == "__main__")
-
-
-def _role_and_rank(process: object) -> tuple[str, int | None]:
-    function, args = _target_of(process), attributes(process).get("_args", ())
-    module = (function and function.__module__) or ""
-    role = "loader" if module.startswith("torch.utils.data") else "other" if "managers" in module else "worker"
-    return role, args[1] if module == "torch.multiprocessing.spawn" and type(args[1]) is int else None
-
-
-def launching_frame() -> FrameType | None:
-    """In a new child: the frame that forked it, if that is multiprocessing's. It never returns, so it may be kept."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame if frame and frame.f_globals.get("__name__") == "multiprocessing.popen_fork" else None
-
-
-def note_unhooked_worker(spool: Spool, frame: FrameType, late: bool) -> str:
-    """Read from the launching frame what the hooks would have noted, and return the worker's role."""
-    process = locals_of(frame).get("process_obj")
-    while frame.f_back and frame.f_code.co_name != "start":
-        frame = frame.f_back
-    (role, rank), managed = _role_and_rank(process), _is_librarys(frame.f_back or frame)
-    work = _work_of(process)
-    spool.write("identity", pid=os.getpid(), role=role, rank=rank, start_method="fork", managed=managed, work=work)
-    if not managed and (own := _numbered(process)):
-        spool.write("numbered", pid=os.getpid(), function=own[0], number=own[1], late=late)
-    return role
-
-
-class _Starts:
-    """Notes who starts each worker, for which work, and with which number."""
-
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
-        self._starting: tuple[int, int] | None = None  # its function and number
-        self._purpose: dict[str, object] = {}
-        self._numbering = Numbering()
-
-    def before(self, process: object) -> None:
-        self._starting = _numbered(process)
-        role, rank = _role_and_rank(process)  # `start` deletes the function and its arguments
-        self._purpose = {"role": role, "rank": rank, "work": _work_of(process)}
-
-    def after(self, process: object) -> None:
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__package__") == __package__:
-            frame = frame.f_back
-        managed = _is_librarys(frame)
-        if pid := _pid_of(process):
-            self._spool.write("identity", pid=pid, managed=managed, **self._purpose)
-            if self._starting and not managed:
-                for worker, rank in self._numbering.add(pid, *self._starting):
-                    self._spool.write("identity", pid=worker, rank=rank)
+    probe.patches.observe(popen, "_launch", launched, after=True)
 
 
 def _worker_starts(probe: Hooked, process: Any) -> None:
     fields = attributes(process)
     fields["run"] = _reporting(probe, process.run)
-    if not probe.is_introduced:  # its parent has said what it is
-        probe.role = _role_and_rank(process)[0]
-        return
-    target, args = _target_of(process) or fields.get("_target"), fields.get("_args", ())
-    role, rank = _role_and_rank(process)
-    method = "spawn" if "multiprocessing.spawn" in sys.modules and not probe.was_forked else "fork"
-    method = class_attribute(type(process), "_start_method") or method
-    probe.role = role
-    probe.write("identity", role=role, rank=rank, start_method=method)
-    if role == "loader":
+    probe.role, rank = role_and_rank(process)
+    if launching_frame():
+        permits.tell(probe.spool.token, "worker", parent=os.getppid(), start_method="fork", **describe(process))
+    else:
+        method = "spawn" if "multiprocessing.spawn" in sys.modules and not probe.was_forked else "fork"
+        method = class_attribute(type(process), "_start_method") or method
+        probe.write("identity", role=probe.role, rank=rank, start_method=method)
+    if probe.role == "loader" and probe.is_introduced:
         _keep_crash_dump(probe)
     elif not probe.is_asleep:
+        given = target_of(process) or fields.get("_target"), *fields.get("_args", ())[:4], process
         main = attributes(sys.modules.get("__main__"))
-        probe.expect([*(s for value in (target, *args[:4], process) for s in scopes_of(value)), *defined_in(main)])
+        probe.expect([*(scope for value in given for scope in scopes_of(value)), *defined_in(main)])
 
 
 def _reporting(probe: Hooked, run: Callable[[], None]) -> Callable[[], None]:

@@ -15,7 +15,8 @@ from ..errors import contained
 from ..trace import permits
 from ..trace.spool import Spool
 from ..unpatched import os
-from . import child_processes
+from . import workers
+from .census.frame_locals import locals_of
 from .census.schedule import write_at_rest
 from .crash_dump import crash_dump
 from .forking import OneThreadWarning, end_with_this_thread, fork_fence
@@ -77,7 +78,7 @@ class DormantProbe:
         if self.awake:  # which follows the fork by itself
             return
         self._was_forked, self._is_introduced = True, False
-        self._launch = child_processes.launching_frame()
+        self._launch = workers.launching_frame()
         end_with_this_thread(self.stop)
         if permits.take(self.spool.token, permits.INTRODUCTION):
             self._introduce(late=False)
@@ -88,7 +89,10 @@ class DormantProbe:
     def _introduce(self, late: bool) -> None:
         self._is_introduced = True
         self.spool.write("hello", pid=os.getpid(), ppid=os.getppid(), command=" ".join(sys.orig_argv), forked=True)
-        self._role = self._launch and child_processes.note_unhooked_worker(self.spool, self._launch, late)
+        if self._launch:
+            fields = workers.describe(locals_of(self._launch).get("process_obj"), self._launch)
+            self.spool.write("worker", pid=os.getpid(), parent=os.getppid(), start_method="fork", late=late, **fields)
+            self._role = fields["role"]
         crash_dump.enable(self.spool)
 
     def stop(self) -> None:

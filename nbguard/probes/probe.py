@@ -46,6 +46,10 @@ _HOOKS: tuple[tuple[str, str, Callable[[Probe, type], None]], ...] = (
     ("multiprocessing.popen_fork", "Popen", child_processes.watch_exit_codes),
     ("multiprocessing.process", "BaseProcess", child_processes.watch_workers),
     ("multiprocessing.process", "BaseProcess", milestones.watch_workers),
+    ("multiprocessing.popen_spawn_posix", "Popen", child_processes.watch_spawning),
+    ("multiprocessing.popen_forkserver", "Popen", child_processes.watch_spawning),
+    ("loky.backend.popen_loky_posix", "Popen", child_processes.watch_spawning),
+    ("joblib.externals.loky.backend.popen_loky_posix", "Popen", child_processes.watch_spawning),
     ("multiprocessing.forkserver", "ForkServer", child_processes.watch_fork_server),
     ("multiprocessing.queues", "Queue", child_processes.watch_feeder),
     ("multiprocessing.pool", "ExceptionWithTraceback", child_processes.watch_returned),
@@ -200,6 +204,7 @@ class Probe:
 
     def forked(self) -> None:
         self.sampler.abandon()
+        self._parents_state = dict(vars(self))  # freeing it would copy the pages that it lies on
         self.was_forked, self.trainer_stop = True, TrainerStop()
         end_with_this_thread(self.stop)
         self._reset(asleep=not permits.take(self.spool.token, permits.FORK))

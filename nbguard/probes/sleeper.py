@@ -29,7 +29,7 @@ class Sleeper:
         with suppress(RuntimeError):  # no thread can be started
             self._thread = QuietThread(self._sleep)
         if self._thread and self._started.acquire(timeout=5):
-            is_recorded = permits.tell(self._spool.token, "sleeper", f'"thread":{self._thread_id}')
+            is_recorded = permits.tell(self._spool.token, "sleeper", thread=self._thread_id)
             if not is_recorded:
                 wake_thread(os.getpid(), self._thread_id)
 

@@ -16,6 +16,7 @@ from ..trace.writer import TraceWriter
 from ..units import MIB
 from . import limits
 from .inbox import Inbox
+from .numbering import Numbering
 from .output import Output
 from .pace import Pace
 from .probe_budget import ProbeBudget
@@ -49,6 +50,7 @@ class Recorder:
         self.last_held_bytes = self.cell_start_bytes = 0
         self.notable = False
         self._missed: list[int] = []  # processes that lived between two samples, whose dumps are still unread
+        self._numbering = Numbering()
 
         in_kernel = config["root"] == config["owner"]
         self.tree = Tree(processes, config["root"], config["token"], self.emit)
@@ -250,8 +252,8 @@ class Recorder:
                 if member := self.tree.adopt(record["pid"]):
                     self._welcome(member)
                 return self.probes.note_sleeper(record["pid"], record["thread"])
-            case "identity" if record.get("work"):
-                self.probes.note_work(record["pid"], record["work"])
+            case "worker":
+                return self._identify(record)
             case "arm" if self.rescuer:
                 return self.rescuer.arm(tuple(record["moment"]))
             case "disarm" if self.rescuer:
@@ -280,6 +282,13 @@ class Recorder:
         member = self.tree.members.get(pid)
         if not hello["forked"] or (member and member.status.forked):  # a fork may since have become `sh`
             self.emit("identity", t=hello["t"], pid=pid)
+
+    def _identify(self, worker: dict[str, Any]) -> None:
+        self.probes.note_work(worker["pid"], worker["work"])
+        said = {name: worker.get(name) for name in ("pid", "role", "rank", "start_method", "managed", "work")}
+        self.emit("identity", **said)
+        for pid, rank in self._numbering.add(worker):
+            self.emit("identity", pid=pid, rank=rank)
 
     def _owner_is_gone(self) -> bool:
         if self.config["root"] in self.tree.members:

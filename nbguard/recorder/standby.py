@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..trace.ranks import Numbering
 from ..units import MIB
 from .cell_history import CellHistory
 from .loop import Recorder
@@ -25,7 +24,7 @@ class StandbyRecorder(Recorder):
     def __init__(
         self, config: dict[str, Any], processes: Processes, witness: RestartDetector | None, wake: int
     ) -> None:
-        self._history, self._numbering = CellHistory(), Numbering()
+        self._history = CellHistory()
         self._forks: set[int] = set()
         self._low_bytes = 0
         self._in_cell = self._lost_one = False
@@ -86,14 +85,6 @@ class StandbyRecorder(Recorder):
         match record["k"]:
             case "sleeper" if record["pid"] != self.tree.root:
                 self._forks.add(record["pid"])
-            case "numbered" if record["late"]:
-                if self._numbering.has_ranks(record["function"]):
-                    self.emit("identity", pid=record["pid"], rank=record["number"])
-                return None
-            case "numbered":
-                for pid, rank in self._numbering.add(record["pid"], record["function"], record["number"]):
-                    self.emit("identity", pid=pid, rank=rank)
-                return None
             case "earlier":
                 return self._history.add_earlier(record)
             case "running":

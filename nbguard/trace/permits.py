@@ -6,6 +6,8 @@ object that is touched copies a page. Hence the few imports, and the records tha
 
 from __future__ import annotations
 
+from _json import encode_basestring_ascii
+
 from ..unpatched import os
 
 FORK, INTERPRETER = "fork", "interpreter"  # for a probe at work in such a process
@@ -30,12 +32,19 @@ def _spool_of(token: str) -> str:
     return path
 
 
-def tell(token: str, kind: str, fields: str) -> bool:
+def _encoded(value: str | int | None) -> str:
+    if isinstance(value, str):
+        return encode_basestring_ascii(value)
+    return "null" if value is None else str(value).lower()
+
+
+def tell(token: str, kind: str, /, **fields: str | int | None) -> bool:
     """Write a record for the recorder alone, while none of the program's code runs. Returns whether that worked."""
+    members = "".join(f',"{name}":{_encoded(value)}' for name, value in fields.items())
     try:
         descriptor = os.open(_spool_of(token), os.O_WRONLY | os.O_APPEND)
         try:
-            return bool(os.write(descriptor, f'\n{{"k":"{kind}","pid":{os.getpid()},{fields}}}\n'.encode()))
+            return bool(os.write(descriptor, f'\n{{"k":"{kind}","pid":{os.getpid()}{members}}}\n'.encode()))
         finally:
             os.close(descriptor)
     except OSError:
@@ -52,9 +61,9 @@ def take(token: str, kind: str) -> bool:
         _read(f"{spool.rpartition('/')[0]}/{pipe}", 1)
     except BlockingIOError:
         if kind == INTERPRETER:  # a fork has a sleeper to speak for it
-            tell(token, "unprobed", f'"kind":"{kind}"')
+            tell(token, "unprobed")
         return False
     except (OSError, ValueError, IndexError):
         return True
-    tell(token, "permit", f'"kind":"{kind}"')
+    tell(token, "permit", kind=kind)
     return True
