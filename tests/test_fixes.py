@@ -9,6 +9,7 @@ from recorded import Case
 NEED_A_LIBRARY = {
     "repeated_lookup_rows": "pandas",
     "wide_parquet": "pandas",
+    "smoothed_by_group": "pandas",
     "dense_tfidf": "sklearn",
     "whole_test_set": "torch",
     "tokenize_whole_corpus": "transformers",
