@@ -1,4 +1,7 @@
-"""Changes to other code that can all be taken back, and that never let a probe's fault through."""
+"""Changes to other code that can all be taken back, and that never let a probe's fault through.
+
+Never wrap a C function that warns. It has no frame of its own, so its warning would have the wrapper as its place.
+"""
 
 from __future__ import annotations
 
