@@ -70,7 +70,7 @@ def crowds_need_mib(tmp_path_factory):
         return int(kernel.run(CROWD.format(meanwhile=measure)).stdout)
 
 
-@pytest.mark.parametrize(("magic", "spare_mib"), [("", 190), ("%%guard\n", 270)], ids=["standby", "guard"])
+@pytest.mark.parametrize(("magic", "spare_mib"), [("", 190), ("%%guard\n", 240)], ids=["standby", "guard"])
 def test_a_crowd_that_fits_is_not_killed(tmp_path, crowds_need_mib, magic, spare_mib):
     """A probe in each of the 80 would take 280 MiB or more, beside the recorder and the kernel's own."""
     with Kernel(tmp_path, cap_mb=crowds_need_mib + spare_mib) as kernel:
