@@ -109,6 +109,27 @@ def test_the_failure_that_ended_the_cell_is_explained(kernel, name):
     assert role is None or report["first_failure"]["role"] == role
 
 
+def test_the_later_failure_is_explained_when_the_recorder_sees_the_earlier_one_late(tmp_path):
+    cell = """%%guard
+import glob
+def finish(child):
+    if child.wait(): raise subprocess.CalledProcessError(child.returncode, child.args)
+first = subprocess.Popen([python, '-c', 'open(0).read(); import apex'], stdin=subprocess.PIPE)
+while not any(f'"pid":{first.pid},' in open(trace).read() for trace in glob.glob('runs/*/trace.jsonl')):
+    time.sleep(0.05)
+[recorder] = recorders(os.environ['NBGUARD_DIR'])
+recorder.suspend()
+first.stdin.close()
+try: finish(first)
+except subprocess.CalledProcessError: pass
+try: finish(subprocess.Popen(CRASH))
+finally: recorder.resume()"""
+    with Kernel(tmp_path) as kernel:
+        kernel.run(f"{SETUP}\nsys.path.append({os.path.dirname(__file__)!r})\nfrom harness import recorders")
+        assert kernel.run(cell).ended == "CalledProcessError"
+        assert kernel.report()["cause"] == "native-crash"
+
+
 def test_a_survived_failure_is_a_note(kernel):
     kernel.run("%%guard\nrun(CRASH)\n{}['lr']")
     [note] = kernel.report()["notes"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
+from math import inf
 
 from ..source import syntax
 from ..timeline.history import Timeline
@@ -34,6 +35,11 @@ _STATUS = re.compile(r"returncode|exitcode|_exit_code|\b(wait|poll|call|system|w
 def _is_worker(process: Process) -> bool:
     """Started by multiprocessing, as against a subprocess."""
     return process.identity.start_method is not None
+
+
+def _over_by_s(process: Process) -> float:
+    """A busy recorder can see an end well after the parent has had the status."""
+    return min(process.ended_s or inf, process.received.t if process.received else inf)
 
 
 def _depends_on_status(timeline: Timeline, error: r.Error) -> bool:
@@ -91,7 +97,7 @@ class Survival:
         ending, after = self._ending_of.get(process), self._ending_of.get(parent)
         if parent.code == 0 and not parent.is_root:
             return True
-        if ending and not ending.oom and self._last_failure_born.get(parent, 0) > (process.ended_s or ending.t + 1e9):
+        if ending and not ending.oom and self._last_failure_born.get(parent, 0) > _over_by_s(process):
             return True  # it started another, whose failure is the later word
         if parent.role == "other":
             return False
