@@ -251,6 +251,11 @@ subprocess.run('mount --make-rprivate / && mount -t tmpfs -o {options} tmpfs {fo
         unavailable("cannot make a mount namespace here")
 
 
+def records(folder, kind):
+    lines = (line for trace in folder.glob("runs/*/trace.jsonl") for line in trace.read_text().splitlines())
+    return [record for record in map(json.loads, lines) if record["k"] == kind]
+
+
 def recorders(runs):
     """The recorders, and the report writers they turn into, of the runs in one folder."""
     import psutil

@@ -4,12 +4,11 @@ import json
 import sys
 
 import pytest
-from harness import Kernel, nbguard, recorders, script
+from harness import Kernel, nbguard, recorders, records, script
 
 
 def censuses(folder):
-    lines = [json.loads(line) for trace in folder.glob("runs/*/trace.jsonl") for line in trace.read_text().splitlines()]
-    return [line for line in lines if line["k"] == "census" and not line.get("at_rest")]
+    return [census for census in records(folder, "census") if not census.get("at_rest")]
 
 
 @pytest.mark.oom

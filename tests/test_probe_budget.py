@@ -1,10 +1,9 @@
 """Probes take their memory from a budget, so many workers are not killed by them, and are still explained."""
 
-import json
 import sys
 
 import pytest
-from harness import Kernel, cap, nbguard
+from harness import Kernel, cap, nbguard, records
 
 from nbguard.recorder.probe_budget import PROBE_BYTES, affordable_probes
 from nbguard.units import GIB, MIB
@@ -25,11 +24,6 @@ def start(function, count):
     return workers
 """
 MODES = pytest.mark.parametrize("magic", ["", "%%guard\n"], ids=["standby", "guard"])
-
-
-def records(folder, kind):
-    lines = (line for trace in folder.glob("runs/*/trace.jsonl") for line in trace.read_text().splitlines())
-    return [record for record in map(json.loads, lines) if record["k"] == kind]
 
 
 @pytest.mark.parametrize(("headroom_bytes", "count"), [(-MIB, 0), (20 * MIB, 0), (100 * MIB, 2), (2 * GIB, 8)])

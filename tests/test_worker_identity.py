@@ -5,7 +5,7 @@ import os
 import sys
 
 import pytest
-from harness import nbguard, need
+from harness import nbguard, need, records
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -62,6 +62,5 @@ def test_the_workers_of_joblib_are_known_as_a_librarys(tmp_path):
     need("joblib")
     code = "import joblib, os; print(*joblib.Parallel(2)(joblib.delayed(os.getpid)() for _ in range(8)))"
     finished = nbguard("run", "--", sys.executable, "-c", code, cwd=tmp_path)
-    records = map(json.loads, next(tmp_path.glob("runs/*/trace.jsonl")).read_text().splitlines())
-    workers = {each["pid"] for each in records if each["k"] == "identity" and each.get("managed")}
+    workers = {each["pid"] for each in records(tmp_path, "identity") if each.get("managed")}
     assert workers >= set(map(int, finished.stdout.splitlines()[0].split())) > set()
