@@ -28,6 +28,7 @@ _SCALE = "def scale(part):\n    return part / part.max()\n"
     "joins them{took}. Fill one array a group at a time, and put that into `{made}`. Before pandas 3, a text key also "
     'takes less to group once it is a "category".',
     condition="the function returns floats in the order of its rows, and no key is missing",
+    cost="The example's result is float64.",
     examples=[
         Examples(
             call=Call("pandas", "SeriesGroupBy.transform"),
