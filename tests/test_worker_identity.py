@@ -64,3 +64,16 @@ def test_the_workers_of_joblib_are_known_as_a_librarys(tmp_path):
     finished = nbguard("run", "--", sys.executable, "-c", code, cwd=tmp_path)
     workers = {each["pid"] for each in records(tmp_path, "identity") if each.get("managed")}
     assert workers >= set(map(int, finished.stdout.splitlines()[0].split())) > set()
+
+
+def test_a_fork_has_its_rank_when_another_tool_wraps_its_start(tmp_path):
+    code = """
+import multiprocessing.process
+original = multiprocessing.process.BaseProcess._bootstrap
+multiprocessing.process.BaseProcess._bootstrap = lambda *args, **kwargs: original(*args, **kwargs)
+def work(index): pass
+workers = [multiprocessing.get_context('fork').Process(target=work, args=(index,)) for index in range(2)]
+for worker in workers: worker.start()
+for worker in workers: worker.join()"""
+    assert nbguard("run", "--", sys.executable, "-c", code, cwd=tmp_path).returncode == 0
+    assert {each.get("rank") for each in records(tmp_path, "identity")} == {None, 0, 1}

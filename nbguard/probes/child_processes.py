@@ -19,7 +19,7 @@ from .hooks import Hooked
 from .inspection import attributes, class_attribute
 from .patches import hide_frame, skipped_by_warnings
 from .reach import defined_in, scopes_of
-from .workers import describe, launching_frame, role_and_rank, target_of
+from .workers import describe, is_forked_worker, role_and_rank, target_of
 
 
 def _note_received(probe: Hooked, pid: int) -> None:
@@ -150,7 +150,7 @@ def _worker_starts(probe: Hooked, process: Any) -> None:
     fields = attributes(process)
     fields["run"] = _reporting(probe, process.run)
     probe.role, rank = role_and_rank(process)
-    if launching_frame():
+    if is_forked_worker():
         permits.tell(probe.spool.token, "worker", parent=os.getppid(), start_method="fork", **describe(process))
     else:
         method = "spawn" if "multiprocessing.spawn" in sys.modules and not probe.was_forked else "fork"

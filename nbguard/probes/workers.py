@@ -29,10 +29,22 @@ def _past_the_probes(frame: FrameType) -> FrameType:
     return frame
 
 
+def _launches_a_fork(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "multiprocessing.popen_fork"
+
+
+def is_forked_worker() -> bool:
+    """In a worker as it starts. Other tools may have wrapped `_bootstrap` too, so any frames may lie between."""
+    frame = sys._getframe(1)
+    while frame.f_back and not _launches_a_fork(frame):
+        frame = frame.f_back
+    return _launches_a_fork(frame)
+
+
 def launching_frame() -> FrameType | None:
     """In a new child: the frame that forked it, if that is multiprocessing's. It never returns, so it may be kept."""
     frame = _past_the_probes(sys._getframe(1))
-    return frame if frame.f_globals.get("__name__") == "multiprocessing.popen_fork" else None
+    return frame if _launches_a_fork(frame) else None
 
 
 def _is_started_by_library(frame: FrameType) -> bool:
