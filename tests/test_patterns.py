@@ -132,3 +132,11 @@ def test_a_long_run_keeps_short_lists_and_the_same_totals():
     assert max(len(root.growth), len(root.steps), len(root.phases)) < 400
     assert sum(growth.bytes for growth in root.growth) == 200_000
     assert (root.growth[0].t, root.steps[-1].step) == (0, 19_999)
+
+
+def test_batches_are_queued_also_by_loaders_that_have_only_just_started():
+    timeline = timeline_of(records("deep_prefetch"))
+    for process in timeline.processes:
+        if process.role == "loader":
+            process.born_s = timeline.peak.t - 0.3
+    assert diagnose(timeline).pattern is Pattern.QUEUED_BATCHES

@@ -27,6 +27,7 @@ def ram_files(timeline: Timeline, first: Point, top: Point, kept_bytes: int, out
     fullest = max(readings[-5:], key=lambda reading: reading.tmpfs.get(SHM, 0))
     tensor_share = min(1, (fullest.tensor_bytes or 0) / max(1, fullest.tmpfs.get(SHM, 0) - first.shm_bytes))
     grown[SHM] = int(shm_bytes * (1 - tensor_share))
-    loading = any(process.role == "loader" and process.alive_at(top.t - 0.5) for process in timeline.processes)
+    loaders = (process for process in timeline.processes if process.role == "loader")
+    loading = any(loader.alive_at(top.t) or loader.alive_at(top.t - 0.5) for loader in loaders)
     queued_bytes = max(0, int(shm_bytes * tensor_share) - kept_bytes) if loading else 0
     return RamFiles({folder: min(size, outside_bytes) for folder, size in grown.items() if size > 0}, queued_bytes)
