@@ -223,7 +223,8 @@ torch.save({f"{n}.{k}": torch.full(s, float(n)) for n in range(24) for k, s in s
     "one-array": Workload(
         "single-allocation",
         350,
-        "import time\nimport numpy as np",
+        # With huge pages the whole rise can fall between two samples, and then it has no pattern.
+        "import os, time\nos.environ['NUMPY_MADVISE_HUGEPAGE'] = '0'\nimport numpy as np",
         "time.sleep(0.5)\ndistances = np.ones((8000, 8000))",
         check="distances.sum() == 8000**2",
     ),
