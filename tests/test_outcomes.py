@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -98,6 +99,18 @@ def test_a_script_that_tests_the_status_between_two_samples_is_healthy(tmp_path,
         kernel.run(f"%%guard\n{pause}\n!{line}\nrecorder.resume()")
         assert (kernel.folder / "said").read_text() == "missing\n"
         assert kernel.report()["cause"] is None
+
+
+def test_a_piped_failure_counts_when_the_shell_was_seen_only_as_it_ended(tmp_path):
+    """By then Linux has dropped its arguments. `tee` waits here until the recorder has seen the shell."""
+    (tmp_path / "seen.sh").write_text('until grep -q "sh -c" runs/*/trace.jsonl; do sleep 0.05; done; tee log')
+    with Kernel(tmp_path) as kernel:
+        kernel.run(SETUP)
+        kernel.run("%%guard\n!{python} -c 'import apex' 2>&1 | sh seen.sh")
+        [trace] = kernel.runs.glob("*/trace.jsonl")
+        text, count = re.subn(r'"command":"[^"]*sh -c[^"]*"', '"command":"bash"', trace.read_text())
+    (tmp_path / "ended.jsonl").write_text(text)
+    assert count and json.loads(nbguard("report", "ended.jsonl", "--json", cwd=tmp_path).stdout)["cause"] == "exception"
 
 
 @pytest.mark.parametrize("name", FAILING)

@@ -179,8 +179,8 @@ class Survival:
 
 
 def _is_lines_shell(process: Process) -> bool:
-    """One that lived between two samples is known only as the kernel's fork."""
+    """One that lived between two samples is known only as the kernel's fork. One seen as it ended has only a name."""
     if not (process.parent and process.parent.is_root):
         return False
-    unseen = process.command == process.parent.command and not process.probed
+    unseen = (process.command == process.parent.command or " " not in process.command) and not process.probed
     return unseen or (process.role == "other" and " -c " in process.command)
