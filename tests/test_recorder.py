@@ -117,6 +117,13 @@ def test_unreadable_proc_entries_are_unknown():
     assert (processes.command(gone), processes.open_files(gone)) == ("", None)
 
 
+def test_open_files_are_counted():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
+        child.stdin.write(b"x")
+        child.stdout.read(1)  # it has loaded its libraries by now
+        assert Processes().open_files(child.pid)[0] == len(os.listdir(f"/proc/{child.pid}/fd"))
+
+
 def test_shares_are_not_taken_over_while_a_process_exits():
     """Its last share still stands, and the others' new ones hold the same pages."""
     tree = Tree(Processes(), os.getpid(), "token", lambda kind, **fields: None)

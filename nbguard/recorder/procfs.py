@@ -179,7 +179,10 @@ class Processes:
     def open_files(self, pid: int) -> tuple[int, int] | None:
         import resource
 
+        folder = f"/proc/{pid}/fd"
         try:
-            return len(os.listdir(f"/proc/{pid}/fd")), resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+            # From Linux 6.2 its size is the count. Listing it charges the job 0.7 KiB of cache for each descriptor.
+            count = os.stat(folder).st_size or len(os.listdir(folder))
+            return count, resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
         except OSError:
             return None
