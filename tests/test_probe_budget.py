@@ -1,10 +1,14 @@
 """Probes take their memory from a budget, so many workers are not killed by them, and are still explained."""
 
+import subprocess
 import sys
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 from harness import Kernel, cap, nbguard, records
 
+from nbguard.probes import forking
 from nbguard.recorder.probe_budget import PROBE_BYTES, affordable_probes
 from nbguard.units import GIB, MIB
 
@@ -33,6 +37,36 @@ def test_a_small_headroom_affords_few_probes(headroom_bytes, count):
 
 def test_many_probes_take_a_hundredth_of_the_headroom():
     assert affordable_probes(100 * GIB) * PROBE_BYTES == GIB
+
+
+@pytest.mark.parametrize(
+    ("count", "gap_s", "since_s", "looked_ago_s", "waits"),
+    [
+        (20, 0.01, 0.01, 0.5, True),
+        (8, 0.01, 0.01, 0.5, False),
+        (20, 0.2, 0.01, 0.5, False),
+        (20, 0.01, 0.1, 0.5, False),
+        (20, 0.01, 0.01, 1.5, False),
+    ],
+    ids=["crowd", "one-hosts-ranks", "slow-stream", "crowd-has-started", "forks-without-end"],
+)
+def test_threads_wait_only_while_a_crowd_is_forked(monkeypatch, count, gap_s, since_s, looked_ago_s, waits):
+    forks_s = [100 + gap_s * number for number in range(count)]
+    now_s = forks_s[-1] + since_s
+    monkeypatch.setattr(forking, "_latest_forks_s", deque(forks_s, maxlen=forking.CROWD))
+    monkeypatch.setattr(forking, "time", SimpleNamespace(monotonic=lambda: now_s))
+    assert forking.waits_for_a_crowd(now_s - looked_ago_s) is waits
+
+
+def test_a_fork_is_noted_in_its_parent_alone():
+    program = """
+import os
+from nbguard.probes.forking import _latest_forks_s
+for _ in range(3):
+    if os.fork() == 0:
+        os._exit(len(_latest_forks_s))
+    print(os.wait()[1], len(_latest_forks_s))"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines() == ["0 1", "0 2", "0 3"]
 
 
 CROWD = """

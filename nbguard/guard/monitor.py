@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import Faults, NbguardError
-from ..probes.forking import fork_fence
+from ..probes.forking import fork_fence, waits_for_a_crowd
 from ..report.judge import judge
 from ..report.model import Report
 from ..timeline.history import Timeline
@@ -39,7 +39,11 @@ class Monitor:
         self._thread = QuietThread(lambda: self._follow(jobs), thread_name)
 
     def _follow(self, jobs: dict[str, Callable[[], object]]) -> None:
+        polled_s = time.monotonic()
         while not self._stopping.wait(self._poll_s()):
+            if not self._is_urgent and waits_for_a_crowd(polled_s):
+                continue
+            polled_s = time.monotonic()
             with self._faults.contained("read the trace"):  # outside the fence: a slow folder must not delay a fork
                 self.catch_up()
             for doing, job in jobs.items():

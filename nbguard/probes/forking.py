@@ -10,17 +10,34 @@ import _thread
 import re
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from ..errors import contained
 from ..trace import descriptors
-from ..unpatched import os
+from ..unpatched import os, time
 
 LONGEST_WAIT_S = 5
+CROWD, FORK_GAP_S = 9, 0.05  # so many forks, so soon after one another. A host's eight ranks are no crowd
+LONGEST_REST_S = 1.0
 _FILTER: Any = ("ignore", re.compile("This process .* is multi-threaded", re.IGNORECASE), DeprecationWarning, None, 0)
 _thread_locals = _thread._local()
+_latest_forks_s: deque[float] = deque(maxlen=CROWD)
+_note_fork = partial(next, map(_latest_forks_s.append, iter(time.monotonic, None)))  # no bytecode, as in `fork_fence`
+os.register_at_fork(after_in_parent=_note_fork, after_in_child=_latest_forks_s.clear)
+
+
+def is_forking_a_crowd() -> bool:
+    """Each page that is touched between two forks is copied for the earlier one, so such work should wait."""
+    forks_s, now_s = list(_latest_forks_s), time.monotonic()
+    return len(forks_s) == CROWD and now_s - forks_s[0] < CROWD * FORK_GAP_S and now_s - forks_s[-1] < FORK_GAP_S
+
+
+def waits_for_a_crowd(looked_s: float) -> bool:
+    """Whether a thread that last looked then should pass its turn. A program that forks without end is still seen."""
+    return is_forking_a_crowd() and time.monotonic() - looked_s < LONGEST_REST_S
 
 
 def fork_fence() -> _thread.RLock:

@@ -24,7 +24,7 @@ from . import child_processes, libraries, milestones, runtimes
 from .census.schedule import Censuses
 from .crash_dump import crash_dump
 from .environment import Inheritance
-from .forking import OneThreadWarning, end_with_this_thread, fork_fence
+from .forking import OneThreadWarning, end_with_this_thread, fork_fence, waits_for_a_crowd
 from .hooks import ImportWatcher, TrainerStop
 from .inspection import imported
 from .patches import Patches
@@ -262,7 +262,12 @@ class Probe:
 
     def _watch(self) -> None:
         interval_s, stopping = 0 if self._censuses.overdue else BUSY_INTERVAL_S, self._stopping
+        looked_s = time.monotonic()
         while not stopping.acquire(timeout=interval_s):
+            if waits_for_a_crowd(looked_s):
+                interval_s = BUSY_INTERVAL_S
+                continue
+            looked_s = time.monotonic()
             busy, began_s, safe_s = False, time.thread_time(), BLOCKED_INTERVAL_S
             with _fence, contained("look at the process"):
                 if not self.spool.exists():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from ...trace.frames import DATA
 from ...units import GIB, MIB
 from ...unpatched import time
+from ..forking import is_forking_a_crowd
 from ..inspection import attributes
 from ..ledger import anon_bytes
 from ..sampler import Sampler
@@ -20,7 +21,6 @@ BURST_S, TIME_SHARE = 0.06, 0.001  # of CPU time
 SETTLED_S, FIRST_AGE_S, LATE_AGE_S, FRESH_S = 0.06, 0.4, 30, 0.5
 RISE_BYTES = MIB // 2
 MEASURED_UP_TO_BYTES = 2 * GIB  # 50 ms
-CROWD = 8  # more workers than this, in a row
 FIRST_WORKERS = 32  # of a cell. Later ones start without credit, or a stream of brief ones would each spend it
 
 
@@ -39,8 +39,7 @@ class Rehearsal:
         self._looked_s = self._rose_s = time.monotonic()
         self._age_s, self._due_age_s = 0.0, FIRST_AGE_S  # imports do not count
         self._taken_bytes = self._high_bytes = self._listed_high_bytes = sampler.level_bytes
-        self._written_steps = self._workers = self._in_a_row = 0
-        self._started_s = -1e9  # the last worker
+        self._written_steps = self._workers = 0
         self._first_bytes, self._is_late = self._spikes.level_bytes, False
 
     def in_fork(self, sampler: Sampler) -> Rehearsal:
@@ -64,8 +63,6 @@ class Rehearsal:
                 self._due_age_s = 2 * self._age_s
                 self.write_progress()
             return
-        if self._starts_a_crowd():
-            return
         self._spikes.look(self._sets_up(), level_bytes)
         if level_bytes > self._high_bytes + RISE_BYTES / 4 or importing:
             self._high_bytes, self._rose_s = max(level_bytes, self._high_bytes), now_s
@@ -82,16 +79,10 @@ class Rehearsal:
     def before_worker(self) -> None:
         """Its forks must know what is not their own."""
         self._workers += 1
-        self._in_a_row = self._in_a_row + 1 if time.monotonic() - self._started_s < FRESH_S else 1
-        self._started_s = time.monotonic()
-        if self._starts_a_crowd():
+        if is_forking_a_crowd():
             return
         if time.monotonic() - self._taken_s > FRESH_S * self._is_level() and self._credit_s > -BURST_S:
             self._take()
-
-    def _starts_a_crowd(self) -> bool:
-        """Each page that is touched between two forks is copied for the earlier one, so a crowd gets no inventories."""
-        return self._in_a_row > CROWD and time.monotonic() - self._started_s < FRESH_S
 
     def at_milestone(self) -> None:
         if self._credit_s > -BURST_S:
