@@ -15,7 +15,7 @@ from nbguard.source.own_text import added_text
 from nbguard.source.program import Program
 from nbguard.source.script import Script
 from nbguard.trace import records as r
-from nbguard.trace.labels import WEIGHTS
+from nbguard.trace.labels import FLOAT64, VIEWS, WEIGHTS
 from nbguard.units import GIB, MIB
 
 ARRAYS = r.Holder("kept", 3 * GIB, "list", rows=300, item_type="ndarray", item_bytes=10 * MIB)
@@ -129,3 +129,20 @@ def test_the_list_of_earlier_models_is_named_where_only_the_one_in_training_was_
     verdict = advised("single-allocation", code, holder=holder, workers=False, spike=True)
     assert verdict.advice[0].text.startswith("`done` keeps something from every pass")
     assert "smaller-batch" not in ids(verdict)
+
+
+def test_a_growing_collection_that_was_measured_early_keeps_its_fix():
+    code = "rows = []\nfor x in batches:\n    out = model(x)\n    rows.append(out[:, 0])  # here"
+    views = r.Holder("rows", 300 * MIB, "list", rows=3, item_type="Tensor", parts={VIEWS: 300 * MIB})
+    first = advised("eval-accumulation", code, holder=views, workers=False).advice[0]
+    assert (first.id, first.saves_bytes) == ("copy-the-view", None)
+    assert "rows.append(out[:, 0].clone())" in applied(code, first)
+
+
+def test_a_fix_that_saves_little_of_the_peak_is_left_out():
+    def ids_for(size_bytes):
+        table = r.Holder("x", size_bytes, "ndarray", rows=9, detail="float64, 9 x 9", parts={FLOAT64: size_bytes})
+        return ids(advised("single-allocation", "x = read()\nfit(x)  # here", holder=table, workers=False))
+
+    assert "float32" in ids_for(3 * GIB)
+    assert "float32" not in ids_for(300 * MIB)

@@ -98,8 +98,20 @@ def _for_memory(run: RunFacts, rules: list[Rule]) -> list[Offer]:
                 offer.fix.predicted_peak_bytes = None  # it would assume that the leading pattern had finished growing
                 if offer.fix.saves_bytes is not None and offer.rule.rank is not Rank.LOOK:
                     offers.append(offer)
-    least_bytes = LEAST_SHARE * run.peak_bytes
-    return [offer for offer in offers if offer.fix.saves_bytes is None or offer.fix.saves_bytes >= least_bytes]
+    return _worth_making(run, offers)
+
+
+def _worth_making(run: RunFacts, offers: list[Offer]) -> list[Offer]:
+    """A collection that was still gaining items would have grown further, so its size does not rule out its fixes."""
+    worthwhile, keeper = [], run.keeper
+    for offer in offers:
+        saves_bytes = offer.fix.saves_bytes
+        if saves_bytes is None or saves_bytes >= LEAST_SHARE * run.peak_bytes:
+            worthwhile.append(offer)
+        elif keeper and keeper.gained_items and saves_bytes >= keeper.bytes:
+            offer.fix.saves_bytes = None
+            worthwhile.append(offer)
+    return worthwhile
 
 
 def _offers(run: RunFacts, rules: list[Rule]) -> Iterator[Offer]:
