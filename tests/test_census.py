@@ -348,3 +348,10 @@ def test_one_is_due_just_before_the_limit_however_quick_the_climb():
 
 def test_a_sawtooth_takes_under_one_percent_of_an_hour():
     assert 0 < len(due([tick % 20 * 700 * MIB for tick in range(36_000)], cost_s=0.05)) * 0.05 < 36
+
+
+def test_one_that_runs_out_of_time_by_the_clock_says_so(monkeypatch):
+    assert not running(lambda stop: stop(), table=block())["stalled"]
+    monkeypatch.setattr(take, "LONGEST_S", 0)
+    census = running(lambda stop: stop(), table=block())
+    assert census["stalled"] and not census["holders"]

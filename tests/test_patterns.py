@@ -140,3 +140,13 @@ def test_batches_are_queued_also_by_loaders_that_have_only_just_started():
         if process.role == "loader":
             process.born_s = timeline.peak.t - 0.3
     assert diagnose(timeline).pattern is Pattern.QUEUED_BATCHES
+
+
+@pytest.mark.parametrize("stalled", [True, False])
+def test_an_empty_last_census_counts_only_if_it_had_the_time_to_look(stalled):
+    recorded = records("cache_leak")
+    place, last = [(place, each) for place, each in enumerate(recorded) if isinstance(each, r.Census)][-1]
+    recorded.insert(place + 1, r.Census(t=last.t + 0.001, pid=last.pid, anon_bytes=last.anon_bytes, stalled=stalled))
+    expected = [holder.path for holder in verdict_of("cache_leak").holders]
+    assert expected
+    assert [holder.path for holder in judge(timeline_of(recorded)).holders] == (expected if stalled else [])

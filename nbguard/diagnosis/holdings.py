@@ -82,7 +82,8 @@ def account_of(
     # One that ran out of time, or fell in a backward pass, may have found far less than the one before it.
     census, fullest = standing[-1], max(standing, key=lambda each: each.found_bytes)
     met = (*census.holders, *census.unsized, *fullest.holders)
-    if fullest.found_bytes > 1.3 * census.found_bytes and not all(holder.whole for holder in met):
+    may_have_missed = census.stalled or not all(holder.whole for holder in met)
+    if may_have_missed and fullest.found_bytes > 1.3 * census.found_bytes:
         census = fullest
     baseline = _baseline(process, is_fork)
     returned = process.is_kernel and any(census.t < statement.t <= top_s for statement in timeline.statements)

@@ -426,6 +426,7 @@ class Census(ProcessRecord):
     freed_bytes: int | None = None  # kept by glibc
     frame: Frame | None = None  # the user's innermost line
     at_rest: bool = False  # taken between two statements
+    stalled: bool = False  # the machine was so slow, as it is at the limit, that its time ran out by the clock
 
 
 @dataclass

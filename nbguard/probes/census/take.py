@@ -114,7 +114,7 @@ class CensusTaker:
                 tree += self._search(walk, namespace, frames, garbage, hidden_bytes)
             else:
                 self._wants_garbage = False
-            census = _by_path(tree, self._lengths)
+            census = {**_by_path(tree, self._lengths), "stalled": walk.is_stalled}
         self._lengths = {holder["name"]: holder["rows"] for holder in census["unsized"]}
         place = {"calls": calls.in_progress(frames), "frame": calls.users_line(frames)}
         return {**census, "anon_bytes": size_bytes, "freed_bytes": freed_bytes, **place}

@@ -153,8 +153,12 @@ class Walk:
         self._earlier += self.nodes
         self.nodes, self._waiting = [], []
 
+    @property
+    def is_stalled(self) -> bool:
+        return time.perf_counter() > self._latest_s
+
     def _must_stop(self) -> bool:
-        if time.perf_counter() > self._latest_s:
+        if self.is_stalled:
             return True
         return self.forked and page_faults() - self._faults > self.may_copy_pages
 
